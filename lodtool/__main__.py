@@ -1,0 +1,3 @@
+from lodtool.cli.main import run
+
+run()

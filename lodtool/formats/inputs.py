@@ -1,0 +1,194 @@
+"""Several inputs as one dataset, and the engine that maps a job over them in parallel."""
+
+import os
+from collections import deque
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import ExitStack
+from functools import partial
+from typing import Any, Self, TypedDict, TypeVar, Unpack
+from weakref import WeakSet
+
+from lodtool.errors import DataError, Finding, Location, UsageError
+from lodtool.formats.batch import Batch, Fields
+from lodtool.formats.discover import Discovery
+from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Failed, Reader, Span, run_span
+from lodtool.storage.outputs import Guard
+from lodtool.storage.workers import Workers
+
+T = TypeVar("T")
+Path = str | os.PathLike[str]
+Paths = Path | Iterable[Path]
+Plan = Iterable[tuple[Reader, Span]]
+
+
+class Settings(TypedDict, total=False):
+    """The keyword arguments that every command's function takes."""
+
+    jobs: int | None
+    """How many workers to use. The default is the number of usable cores."""
+    names: Sequence[str] | None
+    """What to call the fields."""
+    temp_dir: Path | None
+    progress: Callable[[int, int | None], None] | None
+    """Called with the bytes read so far and, where known, the total."""
+    notify: Callable[[str], None] | None
+    """Called with remarks, such as which files of a folder were skipped."""
+
+
+class Inputs:
+    """Open inputs. Closing them stops the workers and removes whatever was spooled."""
+
+    def __init__(
+        self,
+        paths: Paths,
+        find: Callable[[Discovery, list[str]], list[Reader]] = Discovery.readers,
+        **settings: Unpack[Settings],
+    ) -> None:
+        if unknown := settings.keys() - Settings.__annotations__.keys():
+            raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+        self.names = distinct(settings.get("names"), "--names")
+        self.workers = Workers(settings.get("jobs"))
+        self.notify = settings.get("notify") or _ignore
+        self.progress = settings.get("progress") or _ignore
+        self.temp_dir = os.fspath(settings.get("temp_dir") or "") or None
+        self._running: WeakSet[Generator[Any, None, None]] = WeakSet()
+        listed = [paths] if isinstance(paths, str | os.PathLike) else paths
+        with ExitStack() as stack:
+            discovery = Discovery(stack, self.temp_dir, self.notify)
+            self.readers = find(discovery, [os.fspath(path) for path in listed])
+            self._stack = stack.pop_all()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    def close(self) -> None:
+        for results in list(self._running):
+            results.close()
+        self._stack.close()
+
+    def __getstate__(self) -> dict[str, Any]:
+        # A copy neither reports to this process nor owns its temporary files.
+        local = {"_stack": None, "_running": None, "notify": _ignore, "progress": _ignore}
+        return vars(self) | local
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _stack=ExitStack(), _running=WeakSet())
+
+    def guard(self) -> Guard:
+        return Guard(source for reader in self.readers for source in reader.sources)
+
+    def count(self) -> int:
+        return sum(reader.count() for reader in self.readers)
+
+    def plan(self, size: int = SMALL_SPAN, records: slice | None = None) -> Plan:
+        """The spans that hold these records of the whole dataset."""
+        wanted = self._resolve(records)
+        for number, reader in enumerate(self.readers, 1):
+            if not wanted:
+                return
+            reader.prepare(self.workers)
+            yield from ((reader, span) for span in reader.spans(size, wanted))
+            if wanted != EVERYTHING and number < len(self.readers):
+                count = reader.count()
+                stop = wanted.stop if wanted.stop == EVERYTHING.stop else wanted.stop - count
+                wanted = range(max(wanted.start - count, 0), stop)
+
+    def _resolve(self, records: slice | None) -> range:
+        if records is None:
+            return EVERYTHING
+        if records.step not in (None, 1):
+            raise UsageError("a range of records cannot have a step")
+        from_end = min(records.start or 0, records.stop or 0) < 0
+        return (range(self.count()) if from_end else EVERYTHING)[records]
+
+    def events(
+        self,
+        job: Callable[[Batch], Any],
+        plan: Plan,
+        *,
+        fields: Sequence[str] | None = None,
+        threads: bool = False,
+        again: bool = False,
+    ) -> Iterator[tuple[Reader, object]]:
+        """Run the plan, yielding in order each `Done`, `Finding` and other item of its spans.
+
+        Say `again` if the inputs will be read once more, so that a pipe's spool is kept.
+        """
+        run = partial(run_span, job, Fields(self.names, distinct(fields, "--fields")))
+        owners: deque[Reader] = deque()
+        results = self.workers.map(partial(_run_task, run), _tasks(plan, owners), threads)
+        sizes = [source.size for reader in self.readers for source in reader.sources]
+        done, total = 0, None if None in sizes else sum(filter(None, sizes))
+        self._running.add(results)
+        for task, outcomes in results:
+            for span, outcome in zip(task, outcomes, strict=True):
+                reader = owners.popleft()
+                for event in reader.settle(span, outcome, run):
+                    yield reader, event
+                if not again:
+                    reader.release(span)
+                done += span.size
+            self.progress(done, total)
+
+    def map(
+        self,
+        job: Callable[[Batch], T],
+        plan: Plan | None = None,
+        *,
+        fields: Sequence[str] | None = None,
+        threads: bool = False,
+        again: bool = False,
+    ) -> Iterator[Done[T]]:
+        """`events`, for a job that needs sound data: the first error is raised."""
+        plan = self.plan() if plan is None else plan
+        for reader, event in self.events(job, plan, fields=fields, threads=threads, again=again):
+            if isinstance(event, Done):
+                yield event
+            else:
+                raise_error(reader, event)
+
+
+def raise_error(reader: Reader, event: object) -> None:
+    """Raise the error that an event stands for, if it does."""
+    if isinstance(event, Failed):
+        if isinstance(event.error, DataError):
+            event.error.location = event.place.resolve(event.error.location)
+        raise event.error
+    if isinstance(event, DataError):
+        raise event.at(path=reader.source.name)
+    if isinstance(event, Finding) and event.severity == "error":
+        raise event.within(Location(reader.source.name)).to_error()
+
+
+def distinct(names: Sequence[str] | None, option: str) -> tuple[str, ...] | None:
+    if isinstance(names, str):
+        names = names.split(",")
+    if names and (len(set(names)) < len(names) or not all(names)):
+        raise UsageError(f"{option} needs names that differ and are not empty")
+    return tuple(names) if names else None
+
+
+def _ignore(*_: object) -> None:
+    pass
+
+
+def _tasks(plan: Plan, owners: deque[Reader]) -> Iterator[list[Span]]:
+    """Put small spans together, so that ten thousand shards are not ten thousand tasks."""
+    task: list[Span] = []
+    size = 0
+    for reader, span in plan:
+        owners.append(reader)
+        task.append(span)
+        size += span.size + 4096
+        if size >= SMALL_SPAN // 2:
+            yield task
+            task, size = [], 0
+    if task:
+        yield task
+
+
+def _run_task(run: Callable[[Span], list[object]], task: list[Span]) -> list[list[object]]:
+    return [run(span) for span in task]

@@ -1,0 +1,195 @@
+"""Reads RecordIO: plans its spans, joins the parts of large chunks, and finds single records."""
+
+import threading
+from bisect import bisect_right
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+from typing import Any
+
+from lodtool.errors import Finding
+from lodtool.formats.batch import Batch, RecordBatch
+from lodtool.formats.reader import EVERYTHING, Done, Failed, Reader, Ready, Span, overlap
+from lodtool.storage import index, spans, stored
+from lodtool.storage.seek import Seeker
+from lodtool.storage.sources import Source
+from lodtool.storage.spans import Part, Place, Run, Seam, Seams
+from lodtool.storage.stored import Slice, SliceSum, SliceSums, StoredRun
+from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
+
+_lock = threading.Lock()
+
+
+class RecordIOReader(Reader):
+    format = "recordio"
+
+    def __init__(self, source: Source) -> None:
+        super().__init__(source)
+        self.stated_records = 0
+        """What the headers have stated so far in the latest walk, those of bad chunks too."""
+        self._seams: Seams | None = None
+        self._sums = SliceSums()
+        self._chunks: list[Chunk] | None = None
+        self._seekers: dict[int, Seeker] = {}
+        self._latest: Seeker | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_seekers": {}, "_latest": None}
+
+    def layout(self) -> Layout | None:
+        """How the first chunk is stored."""
+        with self.source.open() as handle:
+            chunk = index.ChunkSearch(self.source, handle).header(0)
+        return chunk.layout if chunk else None
+
+    def count(self, release: bool = False) -> int:
+        if self._chunks is not None:
+            return sum(chunk.records for chunk in self._chunks)
+        total = 0
+        for chunk in index.sound_chunks(self.source):
+            total += chunk.records
+            if release:
+                self.source.release(chunk.offset)
+        return total
+
+    def walk(self) -> Iterator[Chunk | Finding]:
+        """`index.walk`, with a warning for each way in which Fluid would misread the file."""
+        self.stated_records = 0
+        first, snappy, warned = None, False, set[str]()
+        for item in index.walk(self.source):
+            self.stated_records += getattr(item, "records", 0)
+            if isinstance(item, Chunk) and (item.layout is not first or snappy or not item.records):
+                first = first or item.layout
+                snappy |= item.layout is not first and FLUID_SNAPPY in (first, item.layout)
+                quirk = _misreading(item, first, snappy)
+                if quirk and quirk not in warned:
+                    warned.add(quirk)
+                    yield spans.misread(quirk, index.locate(self.source, item))
+            yield item
+
+    def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
+        if wanted == EVERYTHING:
+            yield from self._whole_chunks(self.walk(), size)
+            return
+        whole: list[Chunk] = []
+        for chunk in index.sound_chunks(self.source):
+            own = overlap(wanted, chunk.first_record, chunk.records)
+            entire, last = len(own) == chunk.records, chunk.first_record + chunk.records
+            if own and entire:
+                whole.append(chunk)
+            if whole and (not entire or last >= wanted.stop or chunk.stop - whole[0].offset > size):
+                yield from self._whole_chunks(whole, size)
+                whole = []
+            if own and not entire:
+                for batch in self._seek(Seeker(self.source, chunk), own):
+                    yield Ready([batch], len(batch.data.data))
+            if last >= wanted.stop:
+                return
+        yield from self._whole_chunks(whole, size)
+
+    def _whole_chunks(self, items: Iterable[Chunk | Finding], size: int) -> Iterator[Span]:
+        for item in spans.group(self.source, items, size):
+            yield from self._decoding(item, size)
+
+    def _decoding(self, item: Run | Chunk | Finding, size: int) -> Iterator[Span]:
+        for piece in spans.divide(self.source, item, size) if isinstance(item, Chunk) else [item]:
+            yield Ready([piece]) if isinstance(piece, Finding) else piece
+
+    def copy_spans(
+        self, size: int, layout: Layout | None, is_cut: Callable[[Chunk], bool]
+    ) -> Iterator[Span]:
+        """Plan a copy into `layout`, or with None a check of the chunks' checksums alone.
+
+        Chunks in another layout are decoded for the job. A large chunk that `is_cut` comes out as
+        small ones, so that the caller can hold the one that it has to cut.
+        """
+        keep = layout is not None
+        for item in spans.group(self.source, self.walk(), size):
+            chunk = item.first if isinstance(item, Run) else item
+            if isinstance(chunk, Finding) or layout not in (None, chunk.layout):
+                yield from self._decoding(item, size)
+            elif isinstance(item, Run):
+                yield StoredRun(item, keep)
+            elif is_cut(chunk):
+                for piece in Seeker(self.source, chunk).dice():
+                    yield Ready([piece], len(piece.data))
+            else:
+                yield from stored.slices(self.source, chunk, size, keep)
+
+    def settle(
+        self, span: Span, events: list[object], run: Callable[[Span], list[object]]
+    ) -> list[object]:
+        if isinstance(span, Slice):
+            found = events[0]
+            assert isinstance(found, SliceSum)
+            fault = self._sums.add(span, found)
+            return [fault] if fault else events[1:]
+        if not isinstance(span, Part):
+            return events
+        if span.start == span.chunk.start:
+            self._seams = Seams(span.chunk)
+        seams, seam = self._seams, events.pop()
+        assert seams and isinstance(seam, Seam)
+        if not seams.owns_records(span):
+            events = []
+        elif not seams.accepts(span, seam):
+            *events, seam = run(replace(span, entry=seams.expected))
+            assert isinstance(seam, Seam)
+        first = span.chunk.first_record + seams.records
+        for event in events:
+            if isinstance(event, Done | Failed):
+                event.place = replace(event.place, record=first + event.place.record)
+                seams.records += event.place.count
+        fault = seams.close(span, seam)
+        return [*events, fault] if fault else events
+
+    def release(self, span: Span) -> None:
+        if isinstance(span, StoredRun):
+            span = span.run
+        if isinstance(span, Run):
+            self.source.release(span.first.offset)
+        elif isinstance(span, Part | Slice):
+            self.source.release(span.chunk.offset)
+
+    def chunks(self) -> list[Chunk]:
+        """The chunks that hold records."""
+        if self._chunks is None:
+            self._chunks = [chunk for chunk in index.sound_chunks(self.source) if chunk.records]
+        return self._chunks
+
+    def record(self, number: int) -> Batch:
+        with _lock:
+            chunks = self.chunks()
+            chunk = chunks[bisect_right(chunks, number, key=lambda c: c.first_record) - 1]
+            seeker = self._seekers.get(chunk.number) or Seeker(self.source, chunk)
+            if self._latest and self._latest is not seeker:
+                self._latest.forget_payload()
+            self._latest = self._seekers[chunk.number] = seeker
+            inside = number - chunk.first_record
+            (batch,) = self._seek(seeker, range(inside, inside + 1))
+        return batch
+
+    def head(self) -> Batch | None:
+        chunk = next((chunk for chunk in index.sound_chunks(self.source) if chunk.records), None)
+        return next(self.sample(chunk, 1)) if chunk else None
+
+    def sample(self, chunk: Chunk, records: int) -> Iterator[Batch]:
+        """Up to that many of a chunk's first records."""
+        return self._seek(Seeker(self.source, chunk), range(min(records, chunk.records)))
+
+    def _seek(self, seeker: Seeker, own: range) -> Iterator[RecordBatch]:
+        number = seeker.chunk.first_record + own.start
+        for records in seeker.records(own.start, own.stop):
+            yield RecordBatch(Place.of(self.source, seeker.chunk, number, len(records)), records)
+            number += len(records)
+
+
+def _misreading(chunk: Chunk, first: Layout, after_snappy: bool) -> str | None:
+    if first.dialect != "fluid":
+        return None
+    if chunk.layout.dialect != "fluid":
+        return f"a chunk in the {chunk.layout.dialect} dialect follows Fluid's"
+    if not chunk.records:
+        return "a chunk has no records"
+    if after_snappy and chunk.layout.codec == "none":
+        return "an uncompressed chunk follows a Snappy one"
+    return None

@@ -1,0 +1,66 @@
+"""Writes RecordIO: copies the chunks that are already right, and encodes the rest."""
+
+from collections.abc import Callable, Iterator
+from functools import partial
+
+from lodtool.formats.batch import Batch
+from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
+from lodtool.formats.reader import SMALL_SPAN, Done
+from lodtool.formats.recordio import RecordIOReader
+from lodtool.storage.outputs import Guard, Output
+from lodtool.storage.stored import Stored
+from lodtool.wire.chunks import MAGIC, Chunk, Layout, chunk_cuts, encode_chunk
+from lodtool.wire.records import Records
+
+
+def open_recordio(guard: Guard, path: Path, force: bool) -> Output:
+    # Half a header tells the next command in a pipe that this one failed.
+    return guard.open(path, force, unfinished=MAGIC + b"fail")
+
+
+def output_layout(inputs: Inputs, dialect: str | None, compression: str | None) -> Layout:
+    """The first input's layout, unless the user asks for another."""
+    found = (reader.layout() for reader in inputs.readers if isinstance(reader, RecordIOReader))
+    return Layout.choose(dialect, compression, next(filter(None, found), None))
+
+
+def to_chunks(records: Records, layout: Layout) -> list[Stored]:
+    return [Stored(encode_chunk(part, layout), len(part)) for part in chunk_cuts(records)]
+
+
+def encode_batch(layout: Layout, batch: Batch) -> list[Stored]:
+    return to_chunks(batch.records(), layout)
+
+
+def stored_stream(
+    inputs: Inputs, layout: Layout, is_cut: Callable[[int, int], bool] | None = None
+) -> Iterator[Stored]:
+    """All the records as verified chunks in `layout`.
+
+    A large chunk comes in slices, unless `is_cut` says of its first record's number in the whole
+    dataset and its record count that the caller needs it as small, whole chunks.
+    """
+
+    def plan() -> Plan:
+        before = 0
+
+        def cut(chunk: Chunk) -> bool:
+            return is_cut is not None and is_cut(before + chunk.first_record, chunk.records)
+
+        for reader in inputs.readers:
+            reader.prepare(inputs.workers)
+            if isinstance(reader, RecordIOReader):
+                yield from ((reader, span) for span in reader.copy_spans(SMALL_SPAN, layout, cut))
+                before += reader.stated_records
+            else:
+                yield from ((reader, span) for span in reader.spans(SMALL_SPAN))
+                before += reader.count() if is_cut else 0
+
+    threads = all(isinstance(reader, RecordIOReader) for reader in inputs.readers)
+    for reader, event in inputs.events(partial(encode_batch, layout), plan(), threads=threads):
+        if isinstance(event, Stored):
+            yield event
+        elif isinstance(event, Done):
+            yield from event.value
+        else:
+            raise_error(reader, event)

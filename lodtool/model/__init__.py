@@ -1,0 +1,1 @@
+"""Values: dtypes, LoDs, tensors and columns. Nothing here knows a byte layout."""

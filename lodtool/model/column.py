@@ -1,0 +1,249 @@
+"""The column form: one field across many records, and blocks of such columns.
+
+Every reader produces blocks and every sink consumes them. A column keeps each record's dims and
+LoD exactly as stored, valid or not. `Column.merged` turns a valid one into a single LoDTensor of
+all its samples, and `Column.from_tensor` cuts such a tensor back into records.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from lodtool.errors import DataError, Finding, Location, plural
+from lodtool.model import dtypes, lod
+from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.ranges import take_ranges, to_offsets
+from lodtool.model.rules import Level, first_faults
+from lodtool.model.tensor import LoDTensor
+
+
+class FieldType(NamedTuple):
+    """What the `schema` rule holds constant."""
+
+    dtype: DType
+    rank: int
+    levels: int
+
+    def __str__(self) -> str:
+        levels = plural(self.levels, "LoD level")
+        return f"{self.dtype.name} with {plural(self.rank, 'dim')} and {levels}"
+
+
+Schema = tuple[FieldType, ...]
+
+
+@dataclass(eq=False)
+class Column:
+    """One field of several records, with one dtype, rank and level count."""
+
+    dtype: DType
+    dims: Ints
+    """One row a record."""
+    levels: list[Level]
+    source: Array | Callable[[], Array]
+    """The values, or what reads them: validation and inspection seldom need them."""
+
+    @classmethod
+    def from_tensors(cls, tensors: Sequence[LoDTensor]) -> Column:
+        """One record a tensor."""
+        levels = [
+            Level(np.concatenate(level), to_offsets(np.array([len(part) for part in level])))
+            for level in zip(*(tensor.lod for tensor in tensors), strict=True)
+        ]
+        flat = [tensor.data.reshape(-1) for tensor in tensors]
+        values = flat[0] if len(flat) == 1 else np.concatenate(flat)
+        dims = np.array([tensor.data.shape for tensor in tensors], np.int64)
+        return cls(dtypes.from_numpy(values.dtype), dims, levels, values)
+
+    @classmethod
+    def from_tensor(cls, tensor: LoDTensor, samples: Ints, dtype: DType | None = None) -> Column:
+        """Cut all of a valid tensor into records of `samples[i]` samples."""
+        cuts, levels = to_offsets(samples), []
+        for offsets in tensor.lod:
+            counts = np.diff(cuts) + 1
+            own = take_ranges(offsets, cuts[:-1], counts) - np.repeat(offsets[cuts[:-1]], counts)
+            levels.append(Level(own, to_offsets(counts)))
+            cuts = offsets[cuts]
+        dims = np.empty((len(samples), tensor.data.ndim), np.int64)
+        dims[:, 0], dims[:, 1:] = np.diff(cuts), tensor.data.shape[1:]
+        dtype = dtype or dtypes.from_numpy(tensor.data.dtype)
+        return cls(dtype, dims, levels, tensor.data.reshape(-1))
+
+    def __len__(self) -> int:
+        return len(self.dims)
+
+    def load(self) -> Array:
+        """Read the values now, while whatever holds them is still there."""
+        if callable(self.source):
+            self.source = self.source()
+        return self.source
+
+    @property
+    def values(self) -> Array:
+        """Every record's elements, flat and back to back."""
+        return self.load()
+
+    @property
+    def type(self) -> FieldType:
+        return FieldType(self.dtype, self.dims.shape[1], len(self.levels))
+
+    @cached_property
+    def bounds(self) -> Ints:
+        """Where each record's elements start in `values`, and where the last one's end."""
+        return to_offsets(self.dims.prod(axis=1))
+
+    @property
+    def heights(self) -> Ints:
+        return self.dims[:, 0] if self.dims.shape[1] else np.full(len(self), lod.NO_ROWS)
+
+    @property
+    def samples(self) -> Ints:
+        """The number of samples in each record."""
+        counts = np.diff(self.levels[0].bounds) - 1 if self.levels else self.heights
+        return np.maximum(counts, 0)
+
+    def lod(self, record: int) -> list[Ints]:
+        return [offsets[bounds[record] : bounds[record + 1]] for offsets, bounds in self.levels]
+
+    def lod_fault(self, record: int, absolute: bool = False) -> Finding:
+        """Word the first fault of a LoD that `rules.first_faults` has blamed."""
+        return lod.faults(self.lod(record), int(self.heights[record]), absolute=absolute)[0]
+
+    def slice(self, start: int, stop: int) -> Column:
+        """Records `start:stop`, sharing this column's memory."""
+        levels = [
+            Level(offsets[bounds[start] : bounds[stop]], bounds[start : stop + 1] - bounds[start])
+            for offsets, bounds in self.levels
+        ]
+        values = self.values[self.bounds[start] : self.bounds[stop]]
+        return replace(self, dims=self.dims[start:stop], levels=levels, source=values)
+
+    def tensors(self) -> list[LoDTensor]:
+        """One tensor a record, sharing this column's memory."""
+        values, wrap = self.values, LoDTensor.wrap
+        shaped = zip(pairwise(self.bounds.tolist()), self.dims.tolist(), strict=True)
+        arrays = [values[start:stop].reshape(dims) for (start, stop), dims in shaped]
+        if not self.levels:
+            return [wrap(array, []) for array in arrays]
+        levels = [
+            [offsets[start:stop] for start, stop in pairwise(bounds.tolist())]
+            for offsets, bounds in self.levels
+        ]
+        return list(map(wrap, arrays, map(list, zip(*levels, strict=True))))
+
+    def merged_lod(self) -> list[Ints]:
+        """The LoD of all the records' samples together. Each record's must be valid."""
+        return [
+            to_offsets(np.delete(np.diff(offsets), bounds[1:-1] - 1))
+            for offsets, bounds in self.levels
+        ]
+
+    def merged(self) -> LoDTensor:
+        """All the samples as one tensor. The LoDs must be valid, and the rows of one shape."""
+        if not self.dims.shape[1]:
+            raise DataError("a scalar has no samples", location=Location(record=0))
+        row = self.dims[0, 1:]
+        if (other := np.flatnonzero((self.dims[:, 1:] != row).any(axis=1))).size:
+            found = self.dims[other[0], 1:].tolist()
+            message = f"the rows have the shape {found}, but earlier ones have {row.tolist()}"
+            raise DataError(message, location=Location(record=int(other[0])))
+        data = self.values.reshape(int(self.heights.sum()), *row.tolist())
+        return LoDTensor.wrap(data, self.merged_lod())
+
+
+@dataclass(eq=False)
+class Block:
+    """Records of one schema, as named columns."""
+
+    columns: dict[str, Column]
+    index: Ints
+    """Each record's position in its batch, ascending. Errors give these as record numbers."""
+
+    @classmethod
+    def from_record(cls, record: dict[str, LoDTensor]) -> Block:
+        columns = {name: Column.from_tensors([tensor]) for name, tensor in record.items()}
+        return cls(columns, np.zeros(1, np.int64))
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    @cached_property
+    def schema(self) -> Schema:
+        return tuple(column.type for column in self.columns.values())
+
+    def slice(self, start: int, stop: int) -> Block:
+        if (start, stop) == (0, len(self)):
+            return self
+        columns = {name: column.slice(start, stop) for name, column in self.columns.items()}
+        return Block(columns, self.index[start:stop])
+
+    def cut(self, changes: Array) -> Iterator[Block]:
+        """Start a new block at record `i + 1` wherever `changes[i]` is true."""
+        edges = [0, *(np.flatnonzero(changes) + 1).tolist(), len(self)]
+        return (self.slice(start, stop) for start, stop in pairwise(edges))
+
+    def by_row_shape(self) -> Iterator[Block]:
+        """Cut into runs of records whose rows have the same shapes, and so can be merged."""
+        changes = np.zeros(len(self) - 1, bool)
+        for column in self.columns.values():
+            changes |= (column.dims[1:, 1:] != column.dims[:-1, 1:]).any(axis=1)
+        return self.cut(changes)
+
+    def location(self, record: Any, field: str | None = None) -> Location:
+        return Location(record=int(self.index[record]), field=field)
+
+    def require_valid(self) -> None:
+        """Raise `DataError` for the first record with an invalid LoD."""
+        faults = []
+        for name, column in self.columns.items():
+            if (bad := np.flatnonzero(first_faults(column.levels, column.heights))).size:
+                faults.append(column.lod_fault(int(bad[0])).within(self.location(bad[0], name)))
+        if faults:
+            raise min(faults, key=lambda fault: fault.location.record or 0).to_error()
+
+    def samples(self) -> Ints:
+        """The number of samples in each record, on which all its fields must agree."""
+        if not self.columns:
+            return np.zeros(len(self), np.int64)
+        first = next(iter(self.columns))
+        counts = self.columns[first].samples
+        for name, column in self.columns.items():
+            if not column.type.rank:
+                raise DataError("a scalar has no samples", location=self.location(0, name))
+            if (other := np.flatnonzero(column.samples != counts)).size:
+                at = other[0]
+                found = plural(int(column.samples[at]), "sample")
+                message = f"it has {found} but field {first} has {counts[at]}"
+                raise DataError(message, location=self.location(at, name))
+        return counts
+
+    def merged(self) -> dict[str, LoDTensor]:
+        """Each field's samples as one tensor. Refuses an invalid LoD, or rows that vary."""
+        self.require_valid()
+        tensors = {}
+        for name, column in self.columns.items():
+            try:
+                tensors[name] = column.merged()
+            except DataError as error:
+                error.location = self.location(error.location.record, name)
+                raise
+        return tensors
+
+    def records(self) -> list[tuple[LoDTensor, ...]]:
+        if not self.columns:
+            return [()] * len(self)
+        return list(zip(*(column.tensors() for column in self.columns.values()), strict=True))
+
+
+def schema_change(old: Schema, new: Schema, names: Sequence[str]) -> str:
+    """Say how a record whose fields have these `names` differs from an earlier one."""
+    if len(old) != len(new):
+        return f"{plural(len(new), 'field')} in place of {len(old)}"
+    name, was, now = next(row for row in zip(names, old, new, strict=True) if row[1] != row[2])
+    return f"{name} as {now} in place of {was}"

@@ -1,0 +1,197 @@
+"""One LoD: its rules and its algebra.
+
+A LoD is a list of offset lists, outermost first. The last level cuts a tensor's rows into
+sequences; each level above cuts the sequences of the level below. That is the *relative* form,
+which files hold. In the *absolute* form every level counts rows.
+
+`faults` is the plain definition of the rules, and words every message about them. `model.rules`
+applies the same rules to many LoDs at once.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import accumulate, pairwise
+
+import numpy as np
+
+from lodtool.errors import DataError, Finding, Location, UsageError, plural
+from lodtool.model.dtypes import Array, Ints
+from lodtool.model.ranges import to_offsets
+
+Levels = Sequence[Sequence[int] | Array]
+# Stands for the height of a scalar, which no LoD fits.
+NO_ROWS = -1
+
+
+def as_levels(levels: Levels) -> list[Ints]:
+    """Return one int64 array a level, refusing anything that is not a list of integer lists."""
+    arrays = []
+    for level in levels:
+        try:
+            array = np.asarray(level)
+        except ValueError:
+            array = np.asarray(None)
+        if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+            raise DataError("a LoD is a list of lists of integers, such as [[0, 2, 5]]")
+        arrays.append(array.astype(np.int64, copy=False))
+    return arrays
+
+
+def check(levels: Levels, height: int | None = None) -> bool:
+    """Paddle's CheckLoD: whether this is a valid relative LoD for a tensor of `height` rows."""
+    return next(_faults(_as_lists(levels), height, False), None) is None
+
+
+def check_abs(levels: Levels, height: int | None = None) -> bool:
+    """Paddle's CheckAbsLoD: whether this is a valid absolute LoD."""
+    return next(_faults(_as_lists(levels), height, True), None) is None
+
+
+def faults(levels: Levels, height: int | None = None, *, absolute: bool = False) -> list[Finding]:
+    """Say which rules the LoD breaks, most basic first. A valid LoD gives an empty list."""
+    lists = _as_lists(levels)
+    found = list(_faults(lists, height, absolute))
+    if found and (hint := _hint(lists, height, absolute)):
+        found[0] = Finding(found[0].rule, f"{found[0].message}; {hint}", found[0].location)
+    return found
+
+
+def require(levels: Levels, height: int | None = None, *, absolute: bool = False) -> None:
+    """Raise the first of the LoD's faults, if it has any."""
+    if found := faults(levels, height, absolute=absolute):
+        raise found[0].to_error()
+
+
+def _as_lists(levels: Levels) -> list[list[int]]:
+    return [level.tolist() for level in as_levels(levels)]
+
+
+def _faults(levels: list[list[int]], height: int | None, absolute: bool) -> Iterator[Finding]:
+    def fault(rule: str, number: int, message: str) -> Finding:
+        return Finding(rule, message, Location(level=number))
+
+    for number, level in enumerate(levels):
+        if len(level) < 2:
+            found = plural(len(level), "offset")
+            yield fault("lod-short", number, f"LoD level {number} has {found} but needs 2 or more")
+            return
+        if level[0] != 0:
+            yield fault("lod-start", number, f"LoD level {number} starts at {level[0]}, not at 0")
+        if level != sorted(level):
+            at = next(i for i, (a, b) in enumerate(pairwise(level), 1) if b < a)
+            change = f"falls from {level[at - 1]} to {level[at]} at position {at}"
+            yield fault("lod-order", number, f"LoD level {number} {change}")
+    if not levels:
+        return
+    last = len(levels) - 1
+    if not absolute:
+        for number, (level, below) in enumerate(pairwise(levels)):
+            if level[-1] != len(below) - 1:
+                found = f"level {number + 1} has {plural(len(below) - 1, 'sequence')}"
+                message = f"LoD level {number} ends at {level[-1]} but {found}"
+                yield fault("lod-levels", number, message)
+    end = levels[last][-1]
+    if height == NO_ROWS:
+        yield fault("lod-height", last, "the tensor is a scalar, so it has no rows for its LoD")
+    elif height is not None and end != height:
+        message = f"the LoD ends at {end} but the tensor has {plural(height, 'row')}"
+        yield fault("lod-height", last, message)
+    if absolute:
+        for number, level in enumerate(levels):
+            if level[-1] != end:
+                message = f"LoD level {number} ends at {level[-1]} but the last level at {end}"
+                yield fault("lod-height", number, message)
+        for number, (level, below) in enumerate(pairwise(levels)):
+            if missing := set(level).difference(below):
+                message = f"offset {min(missing)} of LoD level {number} is not in the next level"
+                yield fault("lod-levels", number, message)
+
+
+def _hint(levels: list[list[int]], height: int | None, absolute: bool) -> str | None:
+    if any(min(level, default=0) < -(2**62) for level in levels):
+        return "a stored offset of 2**63 or more reads as negative"
+    if next(_faults(levels, height, not absolute), None) is None:
+        if absolute:
+            return "it is a valid relative LoD, which passes without --abs"
+        return "it is a valid absolute LoD, which passes with --abs"
+    offsets = [[0, *accumulate(level)] for level in levels]
+    if height is not None and next(_faults(offsets, height, False), None) is None:
+        return f"it looks like lengths, and the matching offsets are {abbreviate(offsets)}"
+    return None
+
+
+def abbreviate(levels: Levels) -> str:
+    """The LoD as text, without the middle of its long levels."""
+    shown = (level if len(level) <= 10 else [*level[:6], "...", *level[-2:]] for level in levels)
+    return "[" + ", ".join("[" + ", ".join(map(str, level)) + "]" for level in shown) + "]"
+
+
+def to_lengths(levels: Levels) -> list[Ints]:
+    """Offsets to sequence lengths: `[[0, 2, 5]]` gives `[[2, 3]]`."""
+    return [np.diff(level) for level in as_levels(levels)]
+
+
+def from_lengths(lengths: Levels) -> list[Ints]:
+    """Sequence lengths to offsets: `[[2, 3]]` gives `[[0, 2, 5]]`."""
+    return [to_offsets(level) for level in as_levels(lengths)]
+
+
+def to_absolute(levels: Levels) -> list[Ints]:
+    """Make every level count rows."""
+    require(levels)
+    result = [level.copy() for level in as_levels(levels)]
+    for number in reversed(range(len(result) - 1)):
+        result[number] = result[number + 1][result[number]]
+    return result
+
+
+def to_relative(levels: Levels) -> list[Ints]:
+    """Make every level of an absolute LoD count the sequences of the next.
+
+    The absolute form does not say which side of a boundary an empty sequence lies on, so a LoD
+    with one there is refused.
+    """
+    require(levels, absolute=True)
+    arrays = as_levels(levels)
+    result = []
+    for number, (level, below) in enumerate(pairwise(arrays)):
+        relative = np.searchsorted(below, level)
+        unclear = np.searchsorted(below, level[1:-1], "right") - relative[1:-1] > 1
+        if unclear.any():
+            raise DataError(
+                f"LoD level {number + 1} has an empty sequence at row {level[1:-1][unclear][0]}, "
+                "and absolute offsets do not say which sequence above it belongs to",
+                location=Location(level=number + 1),
+            )
+        relative[-1] = len(below) - 1
+        result.append(relative.astype(np.int64))
+    return result + [level.copy() for level in arrays[-1:]]
+
+
+def sub_lod(
+    levels: Levels, start: int, stop: int, level: int = 0
+) -> tuple[list[Ints], tuple[int, int]]:
+    """Return the lengths of sequences `start:stop` of `level`, and the rows that they cover."""
+    arrays = as_levels(levels)
+    if not 0 <= level < len(arrays):
+        raise UsageError(f"there is no level {level} in a LoD of {plural(len(arrays), 'level')}")
+    if not 0 <= start <= stop < len(arrays[level]):
+        found = plural(len(arrays[level]) - 1, "sequence")
+        raise UsageError(f"sequences {start}:{stop} are outside level {level}, which has {found}")
+    lengths = []
+    for offsets in arrays[level:]:
+        if not 0 <= start <= stop < len(offsets):
+            require(arrays)
+        lengths.append(np.diff(offsets[start : stop + 1]))
+        start, stop = int(offsets[start]), int(offsets[stop])
+    return lengths, (start, stop)
+
+
+def append(levels: Levels, lengths: Levels) -> list[Ints]:
+    """Return the LoD with more sequences, given as lengths, at its end."""
+    added = from_lengths(lengths)
+    if not len(levels):
+        return added
+    if len(levels) != len(added):
+        raise DataError(f"cannot append {plural(len(added), 'level')} to a LoD of {len(levels)}")
+    pairs = zip(as_levels(levels), added, strict=True)
+    return [np.concatenate([old, new[1:] + old[-1]]) if len(old) else new for old, new in pairs]

@@ -1,0 +1,96 @@
+"""Ragged copies: many ranges of one array moved at once, with no Python step for each.
+
+Throughout lodtool, *lengths* (or sizes) count items, *offsets* (or bounds) are their running total
+from 0 and have one more entry, and *starts* are any positions.
+"""
+
+from functools import cache
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from lodtool.model.dtypes import Array, Ints
+
+# One vectorised copy costs about as much as this many slice assignments.
+_SLICES_A_CALL = 24
+
+
+def to_offsets(lengths: Array) -> Ints:
+    offsets = np.zeros(len(lengths) + 1, np.int64)
+    np.cumsum(lengths, out=offsets[1:])
+    return offsets
+
+
+def as_bytes(array: Array) -> Array:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+@cache
+def _opaque(width: int) -> np.dtype[Any]:
+    return np.dtype((np.void, width))
+
+
+def windows(data: Array, width: int) -> Array:
+    """View bytes as one item of `width` bytes at every byte position, aligned or not."""
+    return np.ndarray((len(data) - width + 1,), _opaque(width), data, 0, (1,))
+
+
+def copy_ranges(source: Array, starts: Ints, target: Array, places: Ints, sizes: Ints) -> None:
+    """Copy `sizes[i]` bytes from `source[starts[i]]` to `target[places[i]]`, for every i."""
+    if len(sizes) > _SLICES_A_CALL and sizes.max() < 1 << 16:
+        # Ranges of one size are items of one dtype, which NumPy moves in a single call.
+        small = sizes.astype(np.uint16)
+        order = np.argsort(small, kind="stable")
+        small = small[order]
+        edges = [0, *(np.flatnonzero(small[1:] != small[:-1]) + 1).tolist(), len(order)]
+        if (len(edges) - 1) * _SLICES_A_CALL <= len(order):
+            starts, places = starts[order], places[order]
+            for a, b in pairwise(edges):
+                if size := int(small[a]):
+                    windows(target, size)[places[a:b]] = windows(source, size)[starts[a:b]]
+            return
+    into, out_of = target.data, source.data
+    for start, place, size in zip(starts.tolist(), places.tolist(), sizes.tolist(), strict=True):
+        into[place : place + size] = out_of[start : start + size]
+
+
+def gather(source: Array, starts: Ints, sizes: Ints) -> Array:
+    """Join ranges of the bytes `source` in a new, aligned array."""
+    if len(sizes) and 0 < (size := int(sizes[0])) < 1 << 16 and not np.count_nonzero(sizes != size):
+        joined: Array = windows(source, size)[starts].view(np.uint8)
+        return joined
+    places = to_offsets(sizes)
+    joined = np.empty(places[-1], np.uint8)
+    copy_ranges(source, starts, joined, places[:-1], sizes)
+    return joined
+
+
+def take_ranges(array: Array, starts: Ints, lengths: Ints) -> Array:
+    """Join ranges of the rows of `array`."""
+    row = array[:1].nbytes
+    taken = gather(as_bytes(array), starts * row, lengths * row)
+    return taken.view(array.dtype).reshape(int(lengths.sum()), *array.shape[1:])
+
+
+def interleave(columns: list[tuple[Array, Ints, Ints] | bytes], count: int) -> tuple[Array, Ints]:
+    """Build `count` byte strings, each from one range of every column in turn.
+
+    A column is `(bytes, starts, sizes)`, or bytes that every string shares. Returns the strings
+    back to back, and their offsets.
+    """
+    totals = np.zeros(count, np.int64)
+    for column in columns:
+        totals += len(column) if isinstance(column, bytes) else column[2]
+    offsets = to_offsets(totals)
+    joined = np.empty(offsets[-1], np.uint8)
+    places = offsets[:-1].copy()
+    for column in columns:
+        if not isinstance(column, bytes):
+            source, starts, sizes = column
+            copy_ranges(source, starts, joined, places, sizes)
+            places += sizes
+        elif column and count:
+            windows(joined, len(column))[places] = np.void(column)
+            places += len(column)
+    return joined, offsets

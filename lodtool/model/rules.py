@@ -1,0 +1,73 @@
+"""CheckLoD and CheckAbsLoD on many LoDs at once.
+
+This says only which rule each LoD breaks first; `model.lod.faults` says how.
+"""
+
+from itertools import pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from lodtool.model.dtypes import Array, Ints
+
+RULES = ("", "lod-short", "lod-start", "lod-order", "lod-levels", "lod-height")
+_SHORT, _START, _ORDER, _LEVELS, _HEIGHT = range(1, 6)
+
+
+class Level(NamedTuple):
+    """One level of many LoDs, as stored: LoD `i` has `offsets[bounds[i]:bounds[i + 1]]`."""
+
+    offsets: Ints
+    bounds: Ints
+
+
+def first_faults(levels: list[Level], heights: Ints, absolute: bool = False) -> Array:
+    """For each LoD, the index in `RULES` of the first rule that it breaks: 0 if it is valid."""
+    verdicts = np.zeros_like(heights, dtype=np.uint8)
+
+    def blame(broken: Array, rule: int) -> None:
+        if np.count_nonzero(broken):
+            verdicts[broken & (verdicts == 0)] = rule
+
+    ends, sequences = [], []
+    for offsets, bounds in levels:
+        firsts, lasts = bounds[:-1], bounds[1:] - 1
+        sequences.append(lasts - firsts)
+        blame(sequences[-1] < 1, _SHORT)
+        if not len(offsets):
+            return verdicts
+        # Clipping only ever affects LoDs that are already blamed.
+        blame(offsets.take(firsts, mode="clip") != 0, _START)
+        ends.append(offsets.take(lasts, mode="clip"))
+        falls = np.zeros_like(offsets, dtype=bool, shape=len(offsets) + 1)
+        falls[1:-1] = offsets[1:] < offsets[:-1]
+        falls[firsts] = False
+        if np.count_nonzero(falls):
+            total = np.cumsum(falls)
+            blame(total[bounds[1:]] > total[firsts], _ORDER)
+    if absolute:
+        for end in ends:
+            blame(end != heights, _HEIGHT)
+        for level, below in pairwise(levels):
+            blame(_not_nested(level, below, heights), _LEVELS)
+    elif levels:
+        for end, count in zip(ends, sequences[1:], strict=False):
+            blame(end != count, _LEVELS)
+        blame(ends[-1] != heights, _HEIGHT)
+    return verdicts
+
+
+def _not_nested(level: Level, below: Level, heights: Ints) -> Array:
+    # Give each LoD its own stretch of the number line, so that one search serves them all.
+    tops = np.maximum(heights, 0)
+    bases = np.cumsum(tops + 1) - tops - 1
+
+    def spread(offsets: Ints, bounds: Ints) -> tuple[Array, Array]:
+        positions = np.cumsum(np.ones_like(offsets)) - 1
+        owners = np.searchsorted(bounds, positions, "right") - 1
+        return owners, bases[owners] + np.clip(offsets, 0, tops[owners])
+
+    owners, wanted = spread(*level)
+    broken = np.zeros_like(heights, dtype=bool)
+    broken[owners[~np.isin(wanted, spread(*below)[1])]] = True
+    return broken

@@ -1,0 +1,71 @@
+"""The checks on a batch's tensors. Faults are counted in bulk, and only the first few worded."""
+
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, field
+from functools import partial
+
+import numpy as np
+
+from lodtool.errors import Finding, plural
+from lodtool.formats.batch import Batch
+from lodtool.model.column import Column, Schema
+from lodtool.model.dtypes import Ints
+from lodtool.model.rules import RULES, first_faults
+from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.
+
+# A rule, the records of a column that break it, and what words one of them.
+Fault = tuple[str, Ints, Callable[[int], Finding]]
+
+
+@dataclass
+class Verdict:
+    findings: list[Finding] = field(default_factory=list)
+    totals: Counter[str] = field(default_factory=Counter)
+    errors: bool = False
+    """Whether a readable record breaks a rule."""
+    schemas: list[tuple[int, int, Schema, list[str]]] = field(default_factory=list)
+    """For each schema: its first record, its number of records, itself and its names."""
+
+
+def column_faults(column: Column, absolute: bool, finite: bool) -> Iterator[Fault]:
+    if column.levels:
+        broken = first_faults(column.levels, column.heights, absolute)
+        if np.count_nonzero(broken):
+            for rule in np.unique(broken[broken > 0]).tolist():
+                explain = partial(column.lod_fault, absolute=absolute)
+                yield RULES[rule], np.flatnonzero(broken == rule), explain
+    if finite and column.dtype.kind in ("float", "complex"):
+        sound = np.isfinite(column.values)
+        if not sound.all():
+            filled = np.flatnonzero(np.diff(column.bounds))
+            records = filled[~np.logical_and.reduceat(sound, column.bounds[filled])]
+            yield "non-finite", records, partial(_non_finite, column)
+
+
+def _non_finite(column: Column, record: int) -> Finding:
+    values = column.values[column.bounds[record] : column.bounds[record + 1]]
+    odd = ~np.isfinite(values)
+    first, total = int(odd.argmax()), plural(int(odd.sum()), "such value")
+    at = [int(i) for i in np.unravel_index(first, tuple(column.dims[record]))]
+    return Finding("non-finite", f"the value at {at} is {values[first]}; the tensor has {total}")
+
+
+def check_batch(
+    batch: Batch, absolute: bool, finite: bool, most: int, silent: Collection[str]
+) -> Verdict:
+    """Count every fault, and word the `most` earliest of each rule that is not `silent`."""
+    verdict = Verdict()
+    if len(batch.broken):
+        verdict.totals["tensor"] = len(batch.broken)
+        if "tensor" not in silent:
+            verdict.findings += map(batch.explain, batch.broken[:most].tolist())
+    for block in batch.groups:
+        verdict.schemas.append((int(block.index[0]), len(block), block.schema, list(block.columns)))
+        for name, column in block.columns.items():
+            for rule, records, explain in column_faults(column, absolute, finite):
+                verdict.totals[rule] += len(records)
+                verdict.errors = True
+                for record in [] if rule in silent else records[:most].tolist():
+                    verdict.findings.append(explain(record).within(block.location(record, name)))
+    return verdict

@@ -1,0 +1,110 @@
+"""`lodtool.open`: any readable input as a sequence of records."""
+
+import operator
+from bisect import bisect_right
+from collections.abc import Iterator, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Self, SupportsIndex, Unpack, overload
+
+from lodtool.errors import LodError
+from lodtool.formats.batch import Batch, Fields
+from lodtool.formats.inputs import Inputs, Paths, Settings, distinct
+from lodtool.model.column import Block
+from lodtool.model.tensor import LoDTensor
+
+Record = tuple[LoDTensor, ...]
+
+
+class OutOfRange(LodError, IndexError):
+    pass
+
+
+def locate(starts: Sequence[int], index: SupportsIndex, what: str) -> tuple[int, int]:
+    """Which of the pieces that begin at `starts` holds an item, and the item's place in it."""
+    number, total = operator.index(index), starts[-1]
+    if not -total <= number < total:
+        raise OutOfRange(f"there is no {what} {number}: the dataset has {total:,}")
+    piece = bisect_right(starts, number % total) - 1
+    return piece, number % total - starts[piece]
+
+
+def loaded_blocks(batch: Batch) -> list[Block]:
+    blocks = batch.blocks()
+    for block in blocks:
+        for column in block.columns.values():
+            column.load()
+    return blocks
+
+
+class Dataset:
+    """Records by number or in order. Each is a tuple of tensors in aligned, writable memory.
+
+    It holds no file open, so it can be pickled, or used from forked workers.
+    """
+
+    def __init__(self, inputs: Inputs, fields: Sequence[str] | None = None) -> None:
+        self._inputs = inputs
+        self._fields = Fields(inputs.names, distinct(fields, "fields"))
+
+    @cached_property
+    def _starts(self) -> list[int]:
+        return list(accumulate((reader.count() for reader in self._inputs.readers), initial=0))
+
+    @cached_property
+    def names(self) -> list[str]:
+        """The names of the first record's fields."""
+        for reader in self._inputs.readers:
+            if batch := reader.head():
+                batch.fields = self._fields
+                return list(batch.first_schema() or ())
+        return []
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    @overload
+    def __getitem__(self, index: SupportsIndex) -> Record: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[Record]: ...
+    def __getitem__(self, index: SupportsIndex | slice) -> Record | list[Record]:
+        if isinstance(index, slice):
+            return [self[number] for number in range(len(self))[index]]
+        reader, number = locate(self._starts, index, "record")
+        return tuple(self._inputs.readers[reader].tensors(number, self._fields).values())
+
+    def blocks(self) -> Iterator[Block]:
+        """The records in order, as columns of a few MiB."""
+        for done in self._inputs.map(
+            loaded_blocks, fields=self._fields.keep, threads=True, again=True
+        ):
+            yield from done.value
+
+    def __iter__(self) -> Iterator[Record]:
+        for block in self.blocks():
+            yield from block.records()
+
+    def raw(self) -> Iterator[bytes]:
+        """The records in order, as bytes, whatever they hold."""
+        for done in self._inputs.map(_copy_records, threads=True, again=True):
+            yield from done.value
+
+    def close(self) -> None:
+        self._inputs.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+def _copy_records(batch: Batch) -> list[bytes]:
+    return list(map(bytes, batch.records()))
+
+
+def open(
+    paths: Paths, *, fields: Sequence[str] | None = None, **settings: Unpack[Settings]
+) -> Dataset:
+    """Open files, folders or globs of any readable format as one dataset."""
+    return Dataset(Inputs(paths, **settings), fields)

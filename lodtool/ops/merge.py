@@ -1,0 +1,71 @@
+"""Joins datasets end to end, or record by record."""
+
+from dataclasses import dataclass
+from typing import Unpack
+
+from lodtool.errors import DataError, Location
+from lodtool.formats.batch import is_numbered
+from lodtool.formats.inputs import Inputs, Path, Paths, Settings
+from lodtool.formats.recordio_out import open_recordio, output_layout, stored_stream
+
+
+@dataclass
+class Copied:
+    records: int
+    bytes: int
+
+
+def merge(
+    paths: Paths,
+    output: Path,
+    *,
+    within_records: bool = False,
+    allow_mixed: bool = False,
+    dialect: str | None = None,
+    compression: str | None = None,
+    force: bool = False,
+    **settings: Unpack[Settings],
+) -> Copied:
+    """Concatenate the inputs, or `within_records` join record `i` of each, as MergeLoDTensor."""
+    with Inputs(paths, **settings) as inputs:
+        layout, records = output_layout(inputs, dialect, compression), 0
+        with open_recordio(inputs.guard(), output, force) as out:
+            if len(inputs.readers) > 1 and not allow_mixed:
+                require_one_schema(inputs)
+            if within_records:
+                from lodtool.ops.within import merge_within
+
+                stream = merge_within(inputs, layout)
+            else:
+                stream = stored_stream(inputs, layout)
+            for piece in stream:
+                out.write(piece.data)
+                records += piece.records
+        return Copied(records, out.size)
+
+
+def require_one_schema(inputs: Inputs) -> None:
+    """Refuse inputs whose first records differ by the `schema` rule, or in their own names."""
+    from lodtool.model.column import schema_change
+
+    first = None
+    for reader in inputs.readers:
+        reader.prepare(inputs.workers)
+        if (batch := reader.head()) is None:
+            continue
+        fields = batch.first_schema()
+        first = first or (reader.source.name, fields)
+        name, expected = first
+        if fields is None or expected is None:
+            if fields is expected:
+                continue
+            change = "no tensors" if fields is None else "tensors, and that has none"
+        elif (old := tuple(expected.values())) != (new := tuple(fields.values())):
+            change = schema_change(old, new, list(fields))
+        elif list(fields) != list(expected) and not (is_numbered(fields) or is_numbered(expected)):
+            change = f"the fields {', '.join(fields)} in place of {', '.join(expected)}"
+        else:
+            continue
+        message = f"its first record differs from that of {name}: it has {change}"
+        where = Location(reader.source.name)
+        raise DataError(f"{message}; `merge --allow-mixed` joins them anyway", "schema", where)

@@ -1,0 +1,1 @@
+"""Files: range reads, atomic outputs, the chunk index, spans of work and the worker pool."""

@@ -1,0 +1,186 @@
+"""Inputs as ranges of bytes. Files are read, never mapped: a mapped file that shrinks is fatal."""
+
+import os
+import shutil
+import stat
+import tempfile
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from typing import IO, Any, Self
+
+from lodtool.errors import UsageError
+
+
+@contextmanager
+def blaming(name: str, doing: str) -> Iterator[None]:
+    """Turn the system's errors into `UsageError`s that name the file."""
+    try:
+        yield
+    except BrokenPipeError:
+        raise
+    except OSError as error:
+        raise UsageError(f"{name}: cannot {doing}: {error.strerror or error}") from error
+
+
+class Handle(ABC):
+    """An open source."""
+
+    @abstractmethod
+    def read_into(self, offset: int, target: memoryview) -> None:
+        """Fill `target` with the bytes at `offset`, which `Source.reach` has shown to exist."""
+
+    def read(self, offset: int, size: int) -> memoryview:
+        target = memoryview(bytearray(size))
+        self.read_into(offset, target)
+        return target
+
+
+class Source(ABC):
+    """A picklable description of an input, which holds nothing open between tasks."""
+
+    name: str
+    """What messages call it."""
+    size: int | None
+    """None for a pipe that has not ended."""
+    skip_bytes = 4096
+    """Reading through this many bytes is as cheap as starting a new read."""
+
+    @abstractmethod
+    def open(self) -> AbstractContextManager[Handle]: ...
+
+    def reach(self, offset: int) -> int:
+        """`offset`, or the size if that is less."""
+        assert self.size is not None
+        return min(offset, self.size)
+
+    def peek(self, offset: int, size: int) -> bytes:
+        """Up to `size` bytes."""
+        with self.open() as handle:
+            return bytes(handle.read(offset, max(self.reach(offset + size) - offset, 0)))
+
+    def release(self, offset: int) -> None:  # noqa: B027
+        """Say that nothing before `offset` will be read again."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+
+class _FileHandle(Handle):
+    def __init__(self, path: str, name: str) -> None:
+        self.name = name
+        with blaming(name, "read it"):
+            self.file = open(path, "rb", buffering=0)  # noqa: SIM115
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.file.close()
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        try:
+            self.file.seek(offset)
+            while len(target) and (count := self.file.readinto(target)):
+                offset, target = offset + count, target[count:]
+        except OSError as error:
+            raise UsageError(f"{self.name}: cannot read byte {offset}: {error.strerror}") from error
+        if len(target):
+            raise changed(self.name)
+
+
+def changed(name: str) -> UsageError:
+    """Not a `DataError`: nothing can be said about the data, least of all that it is damaged."""
+    return UsageError(f"{name} shrank or was replaced while it was being read; try again")
+
+
+class FileSource(Source):
+    size: int
+
+    def __init__(self, name: str, status: os.stat_result) -> None:
+        self.name = name
+        self.path = os.path.abspath(name)
+        self.size = status.st_size
+        self.inode = status.st_ino
+
+    def open(self) -> _FileHandle:
+        handle = _FileHandle(self.path, self.name)
+        if os.fstat(handle.file.fileno()).st_ino != self.inode:
+            handle.file.close()
+            raise changed(self.name)
+        return handle
+
+
+class PipeSource(Source, Handle):
+    """A stream, pulled into temporary segment files only as far as someone has asked.
+
+    Workers read the segments, and `release` deletes them, so one pass over a pipe of any length
+    needs only the space of the chunks in hand.
+    """
+
+    SEGMENT_BYTES = 16 << 20
+
+    def __init__(self, name: str, stream: IO[bytes], temp_dir: str | None) -> None:
+        self.name = name
+        self.size = None
+        self._stream = stream
+        self._pulled = 0
+        self._released = 0
+        with blaming(temp_dir or tempfile.gettempdir(), "make a temporary folder"):
+            self._folder = tempfile.mkdtemp(prefix=".lodtool-", dir=temp_dir)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_stream": None, "size": self._pulled}
+
+    def _segment(self, offset: int) -> str:
+        return os.path.join(self._folder, str(offset // self.SEGMENT_BYTES))
+
+    def reach(self, offset: int) -> int:
+        while self.size is None and self._pulled < offset:
+            room = self.SEGMENT_BYTES - self._pulled % self.SEGMENT_BYTES
+            with blaming(self.name, "read it"):
+                data = self._stream.read(min(room, max(offset - self._pulled, 1 << 16), 1 << 20))
+            if not data:
+                self.size = self._pulled
+                break
+            segment = self._segment(self._pulled)
+            with blaming(segment, "spool the input (see --temp-dir)"), open(segment, "ab") as file:
+                file.write(data)
+            self._pulled += len(data)
+        return min(offset, self._pulled)
+
+    def open(self) -> AbstractContextManager[Handle]:
+        return nullcontext(self)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        while len(target):
+            within = offset % self.SEGMENT_BYTES
+            count = min(len(target), self.SEGMENT_BYTES - within)
+            with _FileHandle(self._segment(offset), self.name) as segment:
+                segment.read_into(within, target[:count])
+            offset, target = offset + count, target[count:]
+
+    def release(self, offset: int) -> None:
+        while self._released + self.SEGMENT_BYTES <= offset:
+            os.unlink(self._segment(self._released))
+            self._released += self.SEGMENT_BYTES
+
+    def close(self) -> None:
+        self._stream.close()
+        shutil.rmtree(self._folder, ignore_errors=True)
+
+
+STDIN = "<stdin>"
+
+
+def open_source(path: str, temp_dir: str | None = None) -> Source:
+    """Describe a local file, a named pipe, or `-` for standard input."""
+    if path == "-":
+        if os.isatty(0):
+            raise UsageError("standard input is a terminal: name a file, or pipe the data in")
+        return PipeSource(STDIN, open(0, "rb", closefd=False), temp_dir)
+    with blaming(path, "read it"):
+        status = os.stat(path)
+        if stat.S_ISREG(status.st_mode):
+            return FileSource(path, status)
+        return PipeSource(path, open(path, "rb"), temp_dir)

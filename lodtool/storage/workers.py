@@ -1,0 +1,106 @@
+"""The worker pool: an ordered map with a bounded number of tasks in flight.
+
+A task's bounds never depend on the number of workers, so neither does any result.
+"""
+
+import os
+import signal
+import sys
+import threading
+from collections import deque
+from collections.abc import Callable, Generator, Iterable
+from itertools import chain, islice
+from typing import TYPE_CHECKING, TypeVar
+
+from lodtool.errors import UsageError
+
+if TYPE_CHECKING:
+    from concurrent.futures import Executor, Future
+
+Task = TypeVar("Task")
+Result = TypeVar("Result")
+
+
+def usable_cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
+class Workers:
+    def __init__(self, jobs: int | None = None) -> None:
+        if jobs is not None and jobs < 1:
+            raise UsageError(f"jobs must be at least 1, not {jobs}")
+        self.jobs = jobs or usable_cores()
+
+    def map(
+        self, function: Callable[[Task], Result], tasks: Iterable[Task], threads: bool = False
+    ) -> Generator[tuple[Task, Result], None, None]:
+        """Yield each task with its result, in order.
+
+        Ask for `threads` where the work frees the GIL and the results are large. Otherwise forked
+        processes are used wherever forking is safe.
+        """
+        tasks = iter(tasks)
+        first = list(islice(tasks, self.jobs))
+        jobs, tasks = len(first), chain(first, tasks)
+        del first
+        if jobs < 2:
+            yield from ((task, function(task)) for task in tasks)
+            return
+        from concurrent.futures import BrokenExecutor
+
+        pool = _start_pool(jobs, threads)
+        try:
+            yield from ordered(pool, function, tasks, 2 * jobs)
+        except BrokenExecutor as error:
+            message = "a worker process died, perhaps for lack of memory; try fewer --jobs"
+            raise UsageError(message) from error
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+
+def ordered(
+    pool: "Executor", function: Callable[[Task], Result], tasks: Iterable[Task], depth: int
+) -> Generator[tuple[Task, Result], None, None]:
+    pending: deque[tuple[Task, Future[Result]]] = deque()
+    try:
+        for task in tasks:
+            pending.append((task, pool.submit(function, task)))
+            while pending and (len(pending) > depth or pending[0][1].done()):
+                yield pending[0][0], pending.popleft()[1].result()
+        while pending:
+            yield pending[0][0], pending.popleft()[1].result()
+    finally:
+        for _, future in pending:
+            future.cancel()
+
+
+def _start_pool(jobs: int, threads: bool) -> "Executor":
+    # Spawned workers would each import NumPy, and run the caller's script again.
+    if not threads and sys.platform == "linux" and threading.active_count() == 1:
+        import multiprocessing
+        from concurrent.futures import ProcessPoolExecutor
+
+        if not multiprocessing.current_process().daemon:
+            return ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _become_worker)
+    from concurrent.futures import ThreadPoolExecutor
+
+    return ThreadPoolExecutor(jobs)
+
+
+def _become_worker() -> None:
+    """Leave Ctrl-C to the parent, and do not outlive it."""
+    import gc
+    import multiprocessing
+
+    def watch() -> None:
+        if parent := multiprocessing.parent_process():
+            parent.join()
+        os._exit(1)
+
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)
+    signal.signal(signal.SIGHUP, signal.SIG_IGN)
+    threading.Thread(target=watch, daemon=True).start()
+    # Tasks build millions of short-lived containers, and almost no cycles.
+    gc.freeze()
+    gc.set_threshold(1_000_000)

@@ -1,0 +1,1 @@
+"""Byte layouts. Nothing here opens a file; any input parses or raises `DataError`."""

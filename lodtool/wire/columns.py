@@ -1,0 +1,63 @@
+"""Columns to framed records: the inverse of `wire.lockstep`."""
+
+from collections.abc import Collection, Sequence
+
+import numpy as np
+
+from lodtool.model.column import Block, Column
+from lodtool.model.dtypes import Array, Ints
+from lodtool.model.ranges import as_bytes, interleave, to_offsets, windows
+from lodtool.wire import tensors
+from lodtool.wire.records import U32, Records, pack_length
+
+Piece = tuple[Array, Ints, Ints] | bytes
+
+
+def encode_columns(columns: Collection[Column], count: int) -> Records:
+    """Encode `count` records with these fields. LoDs are written as they are."""
+    pieces: list[Piece] = [bytes(U32.size) + tensors.encode_count(len(columns))]
+    for column in columns:
+        pieces.append(tensors.encode_lod_header(len(column.levels)))
+        for offsets, bounds in column.levels:
+            sizes = np.diff(bounds) * 8
+            pieces += _words(sizes), (as_bytes(offsets), bounds[:-1] * 8, sizes)
+        bounds = column.bounds * column.dtype.itemsize
+        pieces += _data_headers(column), (as_bytes(column.values), bounds[:-1], np.diff(bounds))
+    data, bounds = interleave(pieces, count)
+    if count:
+        lengths = np.diff(bounds) - U32.size
+        pack_length(int(lengths.max()))
+        windows(data, U32.size)[bounds[:-1]] = lengths.astype("<u4").view("V4")
+    return Records(data.data, bounds.tolist())
+
+
+def _words(values: Ints) -> Piece:
+    if len(values) and (values == values[0]).all():
+        return values[:1].tobytes()
+    return as_bytes(values), np.arange(len(values)) * 8, np.full(len(values), 8)
+
+
+def _data_headers(column: Column) -> Piece:
+    """Encode each distinct shape once."""
+    dims = column.dims
+    if not len(dims):
+        return b""
+    varying = np.flatnonzero((dims != dims[0]).any(axis=0))
+    if not len(varying):
+        return tensors.encode_data_header(column.dtype, tuple(dims[0].tolist()))
+    # Finding distinct numbers is many times faster than finding distinct rows.
+    keys = dims[:, varying[0]] if len(varying) == 1 else dims
+    _, firsts, which = np.unique(keys, True, True, axis=0 if keys.ndim > 1 else None)
+    headers = [tensors.encode_data_header(column.dtype, tuple(d)) for d in dims[firsts].tolist()]
+    sizes = np.array([len(header) for header in headers])
+    which = which.reshape(-1)
+    return np.frombuffer(b"".join(headers), np.uint8), to_offsets(sizes)[which], sizes[which]
+
+
+def encode_blocks(blocks: Sequence[Block]) -> Records:
+    """Encode consecutive blocks, refusing an invalid LoD."""
+    parts = []
+    for block in blocks:
+        block.require_valid()
+        parts.append(encode_columns(block.columns.values(), len(block)))
+    return parts[0] if len(parts) == 1 else Records.join(r for part in parts for r in part)

@@ -1,0 +1,274 @@
+"""The tensor stream, many records at a time.
+
+Each record is a *lane*. All lanes read the same header field in one NumPy call, then step forward
+together. A lane that breaks a rule drops out as broken. One whose schema differs from the first
+lane's waits for another round. What is too rare to be worth a round goes to the plain parser.
+"""
+
+from array import array
+from collections import defaultdict
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+
+from lodtool import limits
+from lodtool.errors import DataError
+from lodtool.model.column import Column
+from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.ranges import gather, to_offsets, windows
+from lodtool.model.rules import Level
+from lodtool.wire import tensors
+from lodtool.wire.records import Records
+from lodtool.wire.tensors import DIM_TAG, DTYPE_TAG, SMALLEST_TENSOR, TensorLayout
+from lodtool.wire.window import SLACK
+
+# A round costs about as much as the plain parser on this many records.
+_FEWEST_LANES = 12
+
+
+@dataclass
+class Group:
+    """The records of one schema. Its columns read their values from the buffer on first use."""
+
+    index: Ints
+    columns: list[Column]
+
+
+class Parsed(NamedTuple):
+    groups: list[Group]
+    """In the order of their first records."""
+    broken: Ints
+    """The records that `tensors.parse_record` refuses, ascending."""
+
+
+@dataclass
+class _Field:
+    """Where one field lies in each of the lanes `index`."""
+
+    index: Ints
+    dtype: DType
+    dims: Ints
+    levels: list[tuple[Ints, Ints]]
+    starts: Ints
+    sizes: Ints
+
+    def keep(self, index: Ints) -> "_Field":
+        if len(index) == len(self.index):
+            return self
+        at = np.searchsorted(self.index, index)
+        levels = [(starts[at], sizes[at]) for starts, sizes in self.levels]
+        return _Field(index, self.dtype, self.dims[at], levels, self.starts[at], self.sizes[at])
+
+    def to_column(self, data: Array) -> Column:
+        levels = [
+            Level(gather(data, starts, sizes).view(np.int64), to_offsets(sizes >> 3))
+            for starts, sizes in self.levels
+        ]
+        return Column(self.dtype, self.dims, levels, partial(self._read_values, data))
+
+    def _read_values(self, data: Array) -> Array:
+        return gather(data, self.starts, self.sizes).view(self.dtype.numpy)
+
+
+class _Dropped(Exception):
+    """Some lanes have left; the others read the field again."""
+
+
+class _Round:
+    """One pass over the lanes `index`, keeping those that share the first one's schema."""
+
+    def __init__(self, data: Array, index: Ints, bounds: Ints) -> None:
+        self.data = data
+        self.pairs = windows(data, 16)
+        self.index = index
+        self.at = bounds[index] + 4
+        self.stop = bounds[index + 1]
+        self.broken: list[Ints] = []
+        self.waiting: list[Ints] = []
+
+    def run(self) -> list[_Field]:
+        count: int | None = None
+        fields: list[_Field] = []
+        while len(self.index):
+            try:
+                if count is None:
+                    count = self._read_count()
+                elif len(fields) < count:
+                    fields.append(self._read_field())
+                else:
+                    self._require(self.at == self.stop, self.broken)
+                    return [field.keep(self.index) for field in fields]
+            except _Dropped:
+                continue
+        return []
+
+    def _require(self, holds: Array, others: list[Ints]) -> None:
+        if np.count_nonzero(holds) < len(holds):
+            others.append(self.index[~holds])
+            self.index, self.at, self.stop = self.index[holds], self.at[holds], self.stop[holds]
+            raise _Dropped
+
+    def _words(self, at: Ints) -> tuple[Ints, Ints]:
+        """The two 64-bit words at each position, which is at most a few bytes past its record."""
+        words = self.pairs[at].view(np.int64)
+        return words[0::2], words[1::2]
+
+    def _read_count(self) -> int:
+        counts = self._words(self.at)[0] & 0xFFFF_FFFF
+        most = np.minimum((self.stop - self.at - 4) // SMALLEST_TENSOR, limits.MAX_FIELDS)
+        self._require(counts <= most, self.broken)
+        self._require(counts == counts[0], self.waiting)
+        self.at += 4
+        return int(counts[0])
+
+    def _read_field(self) -> _Field:
+        # These 20 bytes are a version, a level count, and the size of level 0 if there is one.
+        head = windows(self.data, 20)[self.at].view(_HEAD)
+        counts = head["levels"]
+        count = int(counts[0])
+        if count > limits.MAX_LEVELS or np.count_nonzero(head["version"] | (counts ^ counts[0])):
+            self._require((head["version"] == 0) & (counts <= limits.MAX_LEVELS), self.broken)
+            self._require(counts == count, self.waiting)
+        at, levels = self.at + 12, []
+        for number in range(count):
+            sizes = (self._words(at)[0] if number else head["size"]).copy()
+            starts = at + 8
+            at = starts + sizes
+            # The mask passes only multiples of 8 below 2**32, which cannot overflow.
+            self._require((sizes & ~0xFFFF_FFF8 == 0) & (at <= self.stop), self.broken)
+            levels.append((starts, sizes))
+        header, word = self._words(at)
+        at += 8
+        desc_sizes = header >> 32
+        starts = at + desc_sizes
+        # This mask passes only version 0 and a size that is not negative.
+        self._require((header & ~0x7FFF_FFFF_0000_0000 == 0) & (starts <= self.stop), self.broken)
+        dtype, dims, sizes = self._usual_descs(at, starts, word) or self._any_descs(at, starts)
+        after = starts + sizes
+        self._require(after <= self.stop, self.broken)
+        self.at = after
+        return _Field(self.index, dtype, dims, levels, starts, sizes)
+
+    def _usual_descs(self, at: Ints, stop: Ints, word: Ints) -> tuple[DType, Ints, Ints] | None:
+        """Decode TensorDescs as Paddle writes them, if all have one dtype and rank."""
+        try:
+            dtype, first, _ = tensors.decode_desc(self.data[at[0] : stop[0]].tobytes())
+        except DataError:
+            return None
+        if np.count_nonzero(word & 0xFFFF != DTYPE_TAG | dtype.id << 8):
+            return None
+        dims = np.empty((len(first), len(at)), np.int64)
+        # `word` holds the next `known` bytes of each lane, and the dims so far are below 2**bits.
+        at, word, known, bits = at + 2, word >> 16, 6, 0
+        for dim in dims:
+            if known < 2 or np.count_nonzero(word & 0x80FF != DIM_TAG):
+                word, known = self._words(np.minimum(at, stop))[0], 0
+                if np.count_nonzero(word & 0xFF != DIM_TAG):
+                    return None
+                dim[:], going, at = 0, np.ones(len(at), np.int64), at + 1
+                for shift in range(0, 35, 7):
+                    word = word >> 8
+                    dim |= (word & 0x7F) * going << shift
+                    at += going
+                    going &= word >> 7
+                    bits += 7
+                    if not np.count_nonzero(going):
+                        break
+                else:
+                    return None
+            else:
+                np.bitwise_and(word >> 8, 0x7F, out=dim)
+                at, word, known, bits = at + 2, word >> 16, known - 2, bits + 7
+        if bits > 56 or np.count_nonzero(at != stop):
+            return None
+        sizes = dims.prod(axis=0) * dtype.itemsize
+        if 1 << bits > limits.MAX_EMPTY_ELEMENTS and not sizes.all():
+            return None
+        return dtype, dims.T, sizes
+
+    def _any_descs(self, at: Ints, stop: Ints) -> tuple[DType, Ints, Ints]:
+        """Decode each distinct TensorDesc with the plain parser."""
+        view, seen = self.data.data, dict[bytes, int]()
+        self._require(stop - at <= limits.MAX_DESC_BYTES, self.broken)
+        spans = zip(at.tolist(), stop.tolist(), strict=True)
+        which = np.array([seen.setdefault(bytes(view[a:b]), len(seen)) for a, b in spans])
+        descs = [desc for desc in map(_decode_or_none, seen) if desc]
+        if len(descs) < len(seen):
+            sound = np.array([_decode_or_none(text) is not None for text in seen])
+            self._require(sound[which], self.broken)
+        dtype, first, _ = descs[0]
+        alike = np.array([(desc.dtype, len(desc.dims)) == (dtype, len(first)) for desc in descs])
+        self._require(alike[which], self.waiting)
+        dims = np.array([desc.dims for desc in descs], np.int64)
+        return dtype, dims[which], np.array([desc.nbytes for desc in descs])[which]
+
+
+_HEAD = np.dtype([("version", "<u4"), ("levels", "<u8"), ("size", "<i8")])
+
+
+def _decode_or_none(text: bytes) -> tensors.Desc | None:
+    try:
+        desc = tensors.decode_desc(text)
+    except DataError:
+        return None
+    return desc if desc.nbytes < 1 << 32 else None
+
+
+def parse_records(records: Records) -> Parsed:
+    """Sort records into groups by schema, and name the ones that are not tensors."""
+    data = np.frombuffer(records.data, np.uint8)
+    if len(data) < records.bounds[-1] + SLACK:
+        data = np.concatenate([data, np.zeros(SLACK, np.uint8)])
+    bounds = np.frombuffer(array("q", records.bounds), np.int64)
+    pending = np.arange(len(records))
+    found: list[tuple[Ints, list[_Field]]] = []
+    broken = [pending[:0]]
+    while len(pending) >= _FEWEST_LANES:
+        lanes = _Round(data, pending, bounds)
+        fields = lanes.run()
+        if len(lanes.index):
+            found.append((lanes.index, fields))
+        broken += lanes.broken
+        before, pending = len(pending), np.sort(np.concatenate([pending[:0], *lanes.waiting]))
+        if before - len(pending) < before // 128:
+            break
+    if len(pending):
+        found += _parse_plainly(records, pending, broken)
+        found.sort(key=lambda group: int(group[0][0]))
+    groups = [Group(index, [field.to_column(data) for field in fields]) for index, fields in found]
+    return Parsed(groups, np.sort(np.concatenate(broken)))
+
+
+def _parse_plainly(
+    records: Records, index: Ints, broken: list[Ints]
+) -> list[tuple[Ints, list[_Field]]]:
+    by_schema: dict[object, dict[int, list[TensorLayout]]] = defaultdict(dict)
+    refused = []
+    for record in index.tolist():
+        start, stop = records.bounds[record : record + 2]
+        try:
+            layouts = tensors.parse_record(records.data, start + 4, stop)
+        except DataError:
+            refused.append(record)
+        else:
+            by_schema[tuple(layout.type for layout in layouts)][record] = layouts
+    broken.append(np.array(refused, np.int64))
+    groups = []
+    for members in by_schema.values():
+        own = np.array(list(members))
+        groups.append((own, [_stack(own, one) for one in zip(*members.values(), strict=True)]))
+    return groups
+
+
+def _stack(index: Ints, layouts: tuple[TensorLayout, ...]) -> _Field:
+    levels = np.array([t.levels for t in layouts], np.int64).reshape(len(layouts), -1, 2)
+    return _Field(
+        index,
+        layouts[0].desc.dtype,
+        np.array([t.desc.dims for t in layouts], np.int64),
+        [(level[:, 0], level[:, 1]) for level in levels.swapaxes(0, 1)],
+        np.array([t.start for t in layouts]),
+        np.array([t.desc.nbytes for t in layouts]),
+    )
