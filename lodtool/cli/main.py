@@ -15,7 +15,22 @@ from lodtool import __version__
 from lodtool.cli import terminal
 from lodtool.errors import DataError, LodError
 
-COMMANDS = ("inspect", "count", "validate", "scan", "write", "split", "merge")
+COMMANDS = (
+    "inspect",
+    "count",
+    "validate",
+    "stats",
+    "scan",
+    "diff",
+    "write",
+    "convert",
+    "split",
+    "merge",
+    "rebatch",
+    "shuffle",
+    "repair",
+    "doctor",
+)
 
 
 class _Commands(click.Group):

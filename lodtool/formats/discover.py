@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 
+from lodtool import extras
 from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.reader import Reader
 from lodtool.formats.recordio import RecordIOReader
@@ -17,6 +18,7 @@ SHARD_NAME = re.compile(
     r"(?P<stem>.*)-(?P<index>\d{5,})-of-(?P<total>\d{5,})(?P<suffix>\..*)?", re.S
 )
 _JSON_LINES = (".jsonl", ".ndjson")
+_ARROW = (".arrow", ".arrows", ".feather", ".ipc")
 _BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 
@@ -25,6 +27,10 @@ def detect(source: Source, named: bool) -> str | None:
     head, suffix = source.peek(0, 64), os.path.splitext(source.name)[1].lower()
     if head.startswith(MAGIC):
         return "recordio"
+    if head.startswith(b"PAR1"):
+        return "parquet"
+    if head.startswith(b"ARROW1") or (head.startswith(b"\xff" * 4) and (named or suffix in _ARROW)):
+        return "arrow"
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if suffix in _JSON_LINES or (named and (text[:2] in (b'{"', b"{ ") or head[:2] in _BOMS)):
         return "jsonl"
@@ -36,6 +42,11 @@ def make_reader(source: Source, format: str | None) -> Reader:
         from lodtool.formats.jsonl import JsonLinesReader
 
         return JsonLinesReader(source)
+    if format in ("parquet", "arrow"):
+        extras.require("arrow", f"reading {source.name}")
+        from lodtool.formats.arrow_in import open_table
+
+        return open_table(source, format)
     # Whatever is unknown may be RecordIO with a damaged start. Its reader says what it finds.
     return RecordIOReader(source)
 

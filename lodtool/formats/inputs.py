@@ -42,11 +42,17 @@ class Inputs:
         self,
         paths: Paths,
         find: Callable[[Discovery, list[str]], list[Reader]] = Discovery.readers,
+        *,
+        fields: Sequence[str] | None = None,
+        batch_size: int | None = None,
         **settings: Unpack[Settings],
     ) -> None:
         if unknown := settings.keys() - Settings.__annotations__.keys():
             raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
-        self.names = distinct(settings.get("names"), "--names")
+        if batch_size is not None and batch_size < 1:
+            raise UsageError(f"--batch-size must be at least 1, not {batch_size}")
+        names = distinct(settings.get("names"), "--names")
+        self.fields = Fields(names, distinct(fields, "--fields"))
         self.workers = Workers(settings.get("jobs"))
         self.notify = settings.get("notify") or _ignore
         self.progress = settings.get("progress") or _ignore
@@ -57,6 +63,8 @@ class Inputs:
             discovery = Discovery(stack, self.temp_dir, self.notify)
             self.readers = find(discovery, [os.fspath(path) for path in listed])
             self._stack = stack.pop_all()
+        for reader in self.readers:
+            reader.keep, reader.batch_size = None if names else self.fields.keep, batch_size
 
     def __enter__(self) -> Self:
         return self
@@ -109,7 +117,6 @@ class Inputs:
         job: Callable[[Batch], Any],
         plan: Plan,
         *,
-        fields: Sequence[str] | None = None,
         threads: bool = False,
         again: bool = False,
     ) -> Iterator[tuple[Reader, object]]:
@@ -117,7 +124,7 @@ class Inputs:
 
         Say `again` if the inputs will be read once more, so that a pipe's spool is kept.
         """
-        run = partial(run_span, job, Fields(self.names, distinct(fields, "--fields")))
+        run = partial(run_span, job, self.fields)
         owners: deque[Reader] = deque()
         results = self.workers.map(partial(_run_task, run), _tasks(plan, owners), threads)
         sizes = [source.size for reader in self.readers for source in reader.sources]
@@ -138,13 +145,12 @@ class Inputs:
         job: Callable[[Batch], T],
         plan: Plan | None = None,
         *,
-        fields: Sequence[str] | None = None,
         threads: bool = False,
         again: bool = False,
     ) -> Iterator[Done[T]]:
         """`events`, for a job that needs sound data: the first error is raised."""
         plan = self.plan() if plan is None else plan
-        for reader, event in self.events(job, plan, fields=fields, threads=threads, again=again):
+        for reader, event in self.events(job, plan, threads=threads, again=again):
             if isinstance(event, Done):
                 yield event
             else:

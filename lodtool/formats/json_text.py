@@ -122,7 +122,8 @@ def _exact(column: Column) -> Cells:
 
 
 def _drops_last_dim(column: Column) -> Array:
-    return np.logical_and((column.dims[:, 1:] == 1).all(axis=1), column.type.rank == 2)
+    ones: Array = (column.dims[:, 1:] == 1).all(axis=1)
+    return ones & (column.type.rank == 2)
 
 
 def _nested(column: Column, by_record: bool) -> Cells:

@@ -3,7 +3,7 @@
 import binascii
 import codecs
 import re
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, Literal
@@ -192,15 +192,11 @@ class JsonLinesReader(CountedReader):
     format = "jsonl"
 
     def __init__(
-        self,
-        source: Source,
-        fields: Sequence[str] | None = None,
-        declared: dict[str, FieldSpec] | None = None,
-        nested: bool = False,
-        batch_size: int | None = None,
+        self, source: Source, declared: dict[str, FieldSpec] | None = None, nested: bool = False
     ) -> None:
         super().__init__(source)
-        self._options = fields, declared or {}, nested, batch_size
+        self._declared = declared or {}
+        self._nested = nested
         self._form: Form | None = None
         self._inferred = False
         self.hopeful = False
@@ -227,7 +223,7 @@ class JsonLinesReader(CountedReader):
         self._form = form
 
     def _recognise(self) -> Form:
-        fields, declared, nested, batch_size = self._options
+        fields, declared, batch_size = self.keep, self._declared, self.batch_size
         head, where = self.source.peek(0, 256), Location(self.source.name)
         if head.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
             message = "the file is UTF-16, but JSON Lines is UTF-8; `iconv -f utf-16` converts it"
@@ -236,7 +232,7 @@ class JsonLinesReader(CountedReader):
             raise DataError(name, "magic", where)
         first = next(self._cut(Form()), None)
         row = first.first_row() if first else {}
-        form = Form("nested" if nested else "samples", {}, bool(fields), batch_size or 1)
+        form = Form("nested" if self._nested else "samples", {}, bool(fields), batch_size or 1)
         if isinstance(row, str):
             form = replace(form, kind="raw")
         elif isinstance(row, dict) and all(map(json_values.is_exact, row.values())):

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeVar
 
@@ -126,6 +126,10 @@ class Reader(ABC):
     """One input."""
 
     format: str
+    keep: Sequence[str] | None = None
+    """The only fields that will be used, for a format whose other fields may not be tensors."""
+    batch_size: int | None = None
+    """Samples a record, for a format that holds samples and not records."""
 
     def __init__(self, source: Source) -> None:
         self.source = source

@@ -7,6 +7,7 @@ from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
 from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.formats.recordio import RecordIOReader
+from lodtool.formats.sink import Sink
 from lodtool.storage.outputs import Guard, Output
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import MAGIC, Chunk, Layout, chunk_cuts, encode_chunk
@@ -14,8 +15,7 @@ from lodtool.wire.records import Records
 
 
 def open_recordio(guard: Guard, path: Path, force: bool) -> Output:
-    # Half a header tells the next command in a pipe that this one failed.
-    return guard.open(path, force, unfinished=MAGIC + b"fail")
+    return guard.open(path, force, unfinished=RecordIOSink.unfinished)
 
 
 def output_layout(inputs: Inputs, dialect: str | None, compression: str | None) -> Layout:
@@ -30,6 +30,21 @@ def to_chunks(records: Records, layout: Layout) -> list[Stored]:
 
 def encode_batch(layout: Layout, batch: Batch) -> list[Stored]:
     return to_chunks(batch.records(), layout)
+
+
+class RecordIOSink(Sink[list[Stored]]):
+    options = ("dialect", "compression")
+    unfinished = MAGIC + b"fail"
+    threads = True
+
+    def job(self) -> Callable[[Batch], list[Stored]]:
+        chosen = self.chosen
+        return partial(encode_batch, output_layout(self.inputs, chosen.dialect, chosen.compression))
+
+    def write(self, results: Iterator[Done[list[Stored]]], out: Output) -> None:
+        for done in results:
+            for chunk in done.value:
+                out.write(chunk.data)
 
 
 def stored_stream(

@@ -5,13 +5,16 @@ from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from itertools import accumulate
-from typing import Self, SupportsIndex, Unpack, overload
+from typing import TYPE_CHECKING, Self, SupportsIndex, Unpack, overload
 
 from lodtool.errors import LodError
-from lodtool.formats.batch import Batch, Fields
-from lodtool.formats.inputs import Inputs, Paths, Settings, distinct
+from lodtool.formats.batch import Batch
+from lodtool.formats.inputs import Inputs, Paths, Settings
 from lodtool.model.column import Block
 from lodtool.model.tensor import LoDTensor
+
+if TYPE_CHECKING:
+    from lodtool.ops.samples import Samples
 
 Record = tuple[LoDTensor, ...]
 
@@ -43,9 +46,9 @@ class Dataset:
     It holds no file open, so it can be pickled, or used from forked workers.
     """
 
-    def __init__(self, inputs: Inputs, fields: Sequence[str] | None = None) -> None:
+    def __init__(self, inputs: Inputs) -> None:
         self._inputs = inputs
-        self._fields = Fields(inputs.names, distinct(fields, "fields"))
+        self._fields = inputs.fields
 
     @cached_property
     def _starts(self) -> list[int]:
@@ -75,9 +78,7 @@ class Dataset:
 
     def blocks(self) -> Iterator[Block]:
         """The records in order, as columns of a few MiB."""
-        for done in self._inputs.map(
-            loaded_blocks, fields=self._fields.keep, threads=True, again=True
-        ):
+        for done in self._inputs.map(loaded_blocks, threads=True, again=True):
             yield from done.value
 
     def __iter__(self) -> Iterator[Record]:
@@ -88,6 +89,18 @@ class Dataset:
         """The records in order, as bytes, whatever they hold."""
         for done in self._inputs.map(_copy_records, threads=True, again=True):
             yield from done.value
+
+    def samples(self) -> "Samples":
+        """The same data a sample at a time, for a shuffling `DataLoader`."""
+        from lodtool.ops.samples import Samples
+
+        return Samples(self._inputs)
+
+    def __arrow_c_stream__(self, requested_schema: object = None) -> object:
+        """The samples as an Arrow stream, which DuckDB and Polars query directly."""
+        from lodtool.formats.arrow_out import export_stream
+
+        return export_stream(self._inputs, requested_schema)
 
     def close(self) -> None:
         self._inputs.close()
@@ -104,7 +117,11 @@ def _copy_records(batch: Batch) -> list[bytes]:
 
 
 def open(
-    paths: Paths, *, fields: Sequence[str] | None = None, **settings: Unpack[Settings]
+    paths: Paths,
+    *,
+    fields: Sequence[str] | None = None,
+    batch_size: int | None = None,
+    **settings: Unpack[Settings],
 ) -> Dataset:
     """Open files, folders or globs of any readable format as one dataset."""
-    return Dataset(Inputs(paths, **settings), fields)
+    return Dataset(Inputs(paths, fields=fields, batch_size=batch_size, **settings))

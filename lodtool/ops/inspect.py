@@ -116,13 +116,13 @@ def inspect(
                 batches = _survey_chunks(reader, summary, chunks)
             else:
                 batches = _survey_spans(reader, summary)
-            _describe(summary, batches, Fields(inputs.names))
+            _describe(summary, batches, inputs.fields)
             summary.bytes = sum(source.reach(1 << 62) for source in reader.sources)
             if record is not None:
                 if not -summary.records <= record < summary.records:
                     found = plural(summary.records, "record")
                     raise UsageError(f"there is no record {record}: {summary.path} has {found}")
-                summary.record = reader.tensors(record % summary.records, Fields(inputs.names))
+                summary.record = reader.tensors(record % summary.records, inputs.fields)
             summaries.append(summary)
         return summaries
 

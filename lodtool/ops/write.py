@@ -9,7 +9,7 @@ from typing import Unpack
 from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.batch import Batch, BlockBatch
 from lodtool.formats.discover import Discovery, refuse_empty_pipe
-from lodtool.formats.inputs import Inputs, Path, Settings, distinct
+from lodtool.formats.inputs import Inputs, Path, Settings
 from lodtool.formats.json_values import FieldSpec, Misfit
 from lodtool.formats.jsonl import JsonLinesReader
 from lodtool.formats.reader import Reader
@@ -47,16 +47,13 @@ def write(
     """
     layout = Layout.choose(dialect, compression, None)
     declared = dict(map(FieldSpec.parse, [field] if isinstance(field, str) else field))
-    if batch_size is not None and batch_size < 1:
-        raise UsageError(f"--batch-size must be at least 1, not {batch_size}")
 
     def find(discovery: Discovery, paths: list[str]) -> list[Reader]:
         if os.path.isdir(paths[0]):
             raise UsageError(f"{paths[0]} is a folder; `convert` reads those")
-        source = discovery.source(paths[0])
-        return [JsonLinesReader(source, distinct(fields, "--fields"), declared, nested, batch_size)]
+        return [JsonLinesReader(discovery.source(paths[0]), declared, nested)]
 
-    with Inputs(path, find, **settings) as inputs:
+    with Inputs(path, find, fields=fields, batch_size=batch_size, **settings) as inputs:
         (reader,) = inputs.readers
         assert isinstance(reader, JsonLinesReader)
         try:

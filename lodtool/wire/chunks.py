@@ -130,7 +130,7 @@ def inflate(chunk: Chunk, payload: memoryview, window: Window, quirks: set[str])
     else:
         try:
             _inflate_foreign(chunk.layout, payload, window)
-        except (cramjam.DecompressionError, IsalError, EOFError) as error:
+        except (cramjam.DecompressionError, IsalError, EOFError) as error:  # type: ignore[misc]
             rule = "checksum" if "checksum" in str(error).lower() else "compression"
             raise DataError(f"the {codec} payload does not inflate: {error}", rule) from None
 

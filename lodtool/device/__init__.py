@@ -1,0 +1,1 @@
+"""Places, transfers between them, and the CUDA kernels."""
