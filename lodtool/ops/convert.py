@@ -94,7 +94,7 @@ def convert(
 ) -> Copied:
     """Write the inputs in the format that `to`, or else the output's extension, names.
 
-    Each of `cast` reads like `"float32:float16"`. `from_abs` turns absolute LoDs into relative ones.
+    Each of `cast` reads like `"float32:float16"`. `from_abs` makes absolute LoDs relative.
     `batch_size` rows of another tool's table, or samples of JSON Lines, make a record.
     """
     to = choose_format(output, to)

@@ -1,12 +1,14 @@
 """Inputs as ranges of bytes. Files are read, never mapped: a mapped file that shrinks is fatal."""
 
+import errno
+import io
 import os
 import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from typing import IO, Any, Self
 
 from lodtool.errors import UsageError
@@ -59,11 +61,48 @@ class Source(ABC):
         with self.open() as handle:
             return bytes(handle.read(offset, max(self.reach(offset + size) - offset, 0)))
 
+    def file(self) -> io.BufferedReader:
+        """A seekable file object, for libraries that want one. Close it after use."""
+        return io.BufferedReader(_SourceFile(self))
+
     def release(self, offset: int) -> None:  # noqa: B027
         """Say that nothing before `offset` will be read again."""
 
     def close(self) -> None:  # noqa: B027
         pass
+
+
+class _SourceFile(io.RawIOBase):
+    def __init__(self, source: Source) -> None:
+        self._source = source
+        self._stack = ExitStack()
+        self._handle = self._stack.enter_context(source.open())
+        self._position = 0
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        if whence != os.SEEK_SET:
+            offset += self._position if whence == os.SEEK_CUR else self._source.reach(1 << 62)
+        if offset < 0:
+            raise OSError(errno.EINVAL, "cannot seek before the start")
+        self._position = offset
+        return offset
+
+    def readinto(self, buffer: Any) -> int:
+        target, start = memoryview(buffer).cast("B"), self._position
+        count = max(self._source.reach(start + len(target)) - start, 0)
+        self._handle.read_into(start, target[:count])
+        self._position += count
+        return count
+
+    def close(self) -> None:
+        self._stack.close()
+        super().close()
 
 
 class _FileHandle(Handle):
