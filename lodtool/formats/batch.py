@@ -19,7 +19,7 @@ from lodtool.wire.records import Records
 if TYPE_CHECKING:
     from lodtool.model.column import Block, FieldType
     from lodtool.model.dtypes import Ints
-    from lodtool.model.tensor import LoDTensor
+    from lodtool.model.selected_rows import Variable
 
 T = TypeVar("T")
 
@@ -102,9 +102,12 @@ class Batch(ABC):
         """Every record as bytes. Building one refuses an invalid LoD."""
         from lodtool.wire.columns import encode_blocks
 
-        return encode_blocks(self.blocks())
+        blocks = self.blocks()
+        for block in blocks:
+            block.require_dense("a RecordIO record")
+        return encode_blocks(blocks)
 
-    def first_record(self) -> dict[str, LoDTensor]:
+    def first_record(self) -> dict[str, Variable]:
         from copy import deepcopy
 
         block = self.slice(0, 1).blocks()[0]
@@ -156,7 +159,7 @@ class RecordBatch(Batch):
     def records(self) -> Records:
         return super().records() if self.fields.keep else self.data
 
-    def first_record(self) -> dict[str, LoDTensor]:
+    def first_record(self) -> dict[str, Variable]:
         from lodtool.wire.tensors import decode_record
 
         try:

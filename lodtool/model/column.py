@@ -7,7 +7,7 @@ all its samples, and `Column.from_tensor` cuts such a tensor back into records.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
@@ -16,11 +16,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from lodtool.errors import DataError, Finding, Location, plural
-from lodtool.model import dtypes, lod
+from lodtool.model import dtypes, lod, selected_rows
 from lodtool.model.dtypes import Array, DType, Ints
 from lodtool.model.ranges import take_ranges, to_offsets
 from lodtool.model.rules import Level, first_faults
+from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
+
+_NO_SAMPLES = "a SelectedRows has no samples; `convert` exports it as id and vector pairs"
 
 
 class FieldType(NamedTuple):
@@ -29,13 +32,23 @@ class FieldType(NamedTuple):
     dtype: DType
     rank: int
     levels: int
+    sparse: bool = False
 
     def __str__(self) -> str:
+        if self.sparse:
+            return f"a SelectedRows of {self.dtype.name} with {plural(self.rank, 'dim')}"
         levels = plural(self.levels, "LoD level")
         return f"{self.dtype.name} with {plural(self.rank, 'dim')} and {levels}"
 
 
 Schema = tuple[FieldType, ...]
+
+
+class Sparse(NamedTuple):
+    """What a SelectedRows has besides its values."""
+
+    rows: Ints
+    height: int
 
 
 @dataclass(eq=False)
@@ -48,10 +61,18 @@ class Column:
     levels: list[Level]
     source: Array | Callable[[], Array]
     """The values, or what reads them: validation and inspection seldom need them."""
+    sparse: Sparse | None = None
+    """Set for a SelectedRows. The column then holds one record: the values, capacity included."""
 
     @classmethod
-    def from_tensors(cls, tensors: Sequence[LoDTensor]) -> Column:
-        """One record a tensor."""
+    def from_tensors(cls, variables: Sequence[Variable]) -> Column:
+        """One record a tensor, or one SelectedRows."""
+        if len(variables) == 1 and isinstance(table := variables[0], SelectedRows):
+            column = cls.from_tensors([LoDTensor.wrap(table.values, [])])
+            return replace(column, sparse=Sparse(table.rows, table.height))
+        tensors = [tensor for tensor in variables if isinstance(tensor, LoDTensor)]
+        if len(tensors) < len(variables):
+            raise DataError("a SelectedRows cannot share a column with other records")
         levels = [
             Level(np.concatenate(level), to_offsets(np.array([len(part) for part in level])))
             for level in zip(*(tensor.lod for tensor in tensors), strict=True)
@@ -84,6 +105,10 @@ class Column:
             self.source = self.source()
         return self.source
 
+    def fetch(self) -> Array:
+        """Read the values without keeping them, so that a model passes a variable at a time."""
+        return self.source() if callable(self.source) else self.source
+
     @property
     def values(self) -> Array:
         """Every record's elements, flat and back to back."""
@@ -91,7 +116,7 @@ class Column:
 
     @property
     def type(self) -> FieldType:
-        return FieldType(self.dtype, self.dims.shape[1], len(self.levels))
+        return FieldType(self.dtype, self.dims.shape[1], len(self.levels), self.sparse is not None)
 
     @cached_property
     def bounds(self) -> Ints:
@@ -124,11 +149,13 @@ class Column:
         values = self.values[self.bounds[start] : self.bounds[stop]]
         return replace(self, dims=self.dims[start:stop], levels=levels, source=values)
 
-    def tensors(self) -> list[LoDTensor]:
-        """One tensor a record, sharing this column's memory."""
+    def tensors(self) -> list[Variable]:
+        """One tensor a record, or the one SelectedRows, sharing this column's memory."""
         values, wrap = self.values, LoDTensor.wrap
         shaped = zip(pairwise(self.bounds.tolist()), self.dims.tolist(), strict=True)
         arrays = [values[start:stop].reshape(dims) for (start, stop), dims in shaped]
+        if self.sparse:
+            return [SelectedRows.wrap(*self.sparse, array) for array in arrays]
         if not self.levels:
             return [wrap(array, []) for array in arrays]
         levels = [
@@ -136,6 +163,14 @@ class Column:
             for offsets, bounds in self.levels
         ]
         return list(map(wrap, arrays, map(list, zip(*levels, strict=True))))
+
+    def ids_and_values(self) -> tuple[Column, Column]:
+        """A valid SelectedRows as two plain columns of one height. Values stay unloaded."""
+        assert self.sparse
+        dims = self.dims.copy()
+        dims[0, 0] = len(self.sparse.rows)
+        used = Column(self.dtype, dims, [], lambda: self.fetch()[: dims.prod()])
+        return Column.from_tensors([LoDTensor.wrap(self.sparse.rows, [])]), used
 
     def merged_lod(self) -> list[Ints]:
         """The LoD of all the records' samples together. Each record's must be valid."""
@@ -146,6 +181,8 @@ class Column:
 
     def merged(self) -> LoDTensor:
         """All the samples as one tensor. The LoDs must be valid, and the rows of one shape."""
+        if self.sparse:
+            raise DataError(_NO_SAMPLES, location=Location(record=0))
         if not self.dims.shape[1]:
             raise DataError("a scalar has no samples", location=Location(record=0))
         row = self.dims[0, 1:]
@@ -166,7 +203,7 @@ class Block:
     """Each record's position in its batch, ascending. Errors give these as record numbers."""
 
     @classmethod
-    def from_record(cls, record: dict[str, LoDTensor]) -> Block:
+    def from_record(cls, record: Mapping[str, Variable]) -> Block:
         columns = {name: Column.from_tensors([tensor]) for name, tensor in record.items()}
         return cls(columns, np.zeros(1, np.int64))
 
@@ -199,13 +236,38 @@ class Block:
         return Location(record=int(self.index[record]), field=field)
 
     def require_valid(self) -> None:
-        """Raise `DataError` for the first record with an invalid LoD."""
+        """Raise `DataError` for the first record with an invalid LoD, or too few value rows."""
         faults = []
         for name, column in self.columns.items():
+            if column.sparse:
+                errors = selected_rows.errors(column.sparse.rows, column.dims[0].tolist())
+                faults += [error.within(self.location(0, name)) for error in errors]
             if (bad := np.flatnonzero(first_faults(column.levels, column.heights))).size:
                 faults.append(column.lod_fault(int(bad[0])).within(self.location(bad[0], name)))
         if faults:
             raise min(faults, key=lambda fault: fault.location.record or 0).to_error()
+
+    def require_dense(self, holder: str) -> None:
+        """Raise `DataError` for a SelectedRows, which `holder` has no way to store."""
+        for name, column in self.columns.items():
+            if column.sparse:
+                message = f"{holder} cannot hold a SelectedRows; .npz and .safetensors can"
+                raise DataError(message, location=self.location(0, name))
+
+    def pairs(self) -> Block:
+        """Turn a lone SelectedRows into samples of an `id` and a `vector`, without its capacity.
+
+        A block with no SelectedRows stays as it is.
+        """
+        name = next((name for name, column in self.columns.items() if column.sparse), None)
+        if name is None:
+            return self
+        if len(self.columns) > 1:
+            message = "a SelectedRows becomes id and vector pairs only alone: pick it with --fields"
+            raise DataError(message, location=self.location(0, name))
+        self.require_valid()
+        ids, vectors = self.columns[name].ids_and_values()
+        return Block({"id": ids, "vector": vectors}, self.index)
 
     def samples(self) -> Ints:
         """The number of samples in each record, on which all its fields must agree."""
@@ -214,6 +276,8 @@ class Block:
         first = next(iter(self.columns))
         counts = self.columns[first].samples
         for name, column in self.columns.items():
+            if column.sparse:
+                raise DataError(_NO_SAMPLES, location=self.location(0, name))
             if not column.type.rank:
                 raise DataError("a scalar has no samples", location=self.location(0, name))
             if (other := np.flatnonzero(column.samples != counts)).size:
@@ -235,7 +299,7 @@ class Block:
                 raise
         return tensors
 
-    def records(self) -> list[tuple[LoDTensor, ...]]:
+    def records(self) -> list[tuple[Variable, ...]]:
         if not self.columns:
             return [()] * len(self)
         return list(zip(*(column.tensors() for column in self.columns.values()), strict=True))
