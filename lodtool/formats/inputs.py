@@ -126,6 +126,7 @@ class Inputs:
         """
         run = partial(run_span, job, self.fields)
         owners: deque[Reader] = deque()
+        threads = threads or any(reader.threads for reader in self.readers)
         results = self.workers.map(partial(_run_task, run), _tasks(plan, owners), threads)
         sizes = [source.size for reader in self.readers for source in reader.sources]
         done, total = 0, None if None in sizes else sum(filter(None, sizes))

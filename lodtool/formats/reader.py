@@ -126,6 +126,8 @@ class Reader(ABC):
     """One input."""
 
     format: str
+    threads = False
+    """Whether its spans must be read on threads, since its library does not survive a fork."""
     keep: Sequence[str] | None = None
     """The only fields that will be used, for a format whose other fields may not be tensors."""
     batch_size: int | None = None

@@ -7,22 +7,12 @@ import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from typing import IO, Any, Self
 
 from lodtool.errors import UsageError
-
-
-@contextmanager
-def blaming(name: str, doing: str) -> Iterator[None]:
-    """Turn the system's errors into `UsageError`s that name the file."""
-    try:
-        yield
-    except BrokenPipeError:
-        raise
-    except OSError as error:
-        raise UsageError(f"{name}: cannot {doing}: {error.strerror or error}") from error
+from lodtool.storage import paths
+from lodtool.storage.paths import blaming as blaming
 
 
 class Handle(ABC):
@@ -43,6 +33,8 @@ class Source(ABC):
 
     name: str
     """What messages call it."""
+    path: str
+    """What opens it. A URL here may hold credentials."""
     size: int | None
     """None for a pipe that has not ended."""
     skip_bytes = 4096
@@ -160,7 +152,7 @@ class PipeSource(Source, Handle):
     SEGMENT_BYTES = 16 << 20
 
     def __init__(self, name: str, stream: IO[bytes], temp_dir: str | None) -> None:
-        self.name = name
+        self.name = self.path = name
         self.size = None
         self._stream = stream
         self._pulled = 0
@@ -213,7 +205,12 @@ STDIN = "<stdin>"
 
 
 def open_source(path: str, temp_dir: str | None = None) -> Source:
-    """Describe a local file, a named pipe, or `-` for standard input."""
+    """Describe a local file, a named pipe, a URL, or `-` for standard input."""
+    if paths.is_url(path):
+        paths.require_remote(path)
+        from lodtool.storage.remote import open_remote
+
+        return open_remote(path, temp_dir)
     if path == "-":
         if os.isatty(0):
             raise UsageError("standard input is a terminal: name a file, or pipe the data in")
