@@ -22,8 +22,24 @@ def to_offsets(lengths: Array) -> Ints:
     return offsets
 
 
+def on_host(array: Array) -> Array:
+    """The array itself, or a copy of it if it is on a GPU."""
+    on_device = hasattr(type(array), "__cuda_array_interface__")
+    return array.get() if on_device else array  # type: ignore[attr-defined]
+
+
 def as_bytes(array: Array) -> Array:
-    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+    return np.ascontiguousarray(on_host(array)).reshape(-1).view(np.uint8)
+
+
+def same_bytes(a: Array, b: Array) -> bool:
+    """Whether two arrays hold the same bytes. Unlike `==` on `bytes`, this frees the GIL."""
+    a, b = as_bytes(a), as_bytes(b)
+    if len(a) != len(b):
+        return False
+    whole = len(a) & ~7
+    words = a[:whole].view(np.uint64) != b[:whole].view(np.uint64)
+    return not words.any() and a[whole:].tobytes() == b[whole:].tobytes()
 
 
 @cache
