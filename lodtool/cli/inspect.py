@@ -10,10 +10,12 @@ from lodtool.cli.validate import show_findings
 from lodtool.errors import plural
 
 if TYPE_CHECKING:
-    from lodtool.ops.inspect import Summary
+    from lodtool.ops.inspect import FieldSummary, Summary
 
 # With more inputs than this, those with the same fields share one description.
 _MOST_INPUTS = 4
+# A large model has thousands of fields, and Rich takes longer over them than the reading does.
+_MOST_TABLE_ROWS = 60
 
 
 @click.command("inspect")
@@ -80,10 +82,9 @@ def _show(summary: Summary) -> None:
     chunks = "" if summary.chunks is None else f" in {plural(summary.chunks, 'chunk')}"
     terminal.say(", ".join(filter(None, facts)) + chunks)
     if summary.fields:
-        rows = [[f.name, f.dtype, terminal.shape(f.shape), f.lod_levels] for f in summary.fields]
-        console.print()
-        console.print(terminal.table(["field", "dtype", "shape", ">LoD levels"], rows))
-        console.print()
+        terminal.say()
+        _show_fields(summary.fields)
+        terminal.say()
     elif summary.previews:
         terminal.say(f"The records are not tensors. They look like: {summary.payload}")
         for preview in summary.previews:
@@ -107,6 +108,36 @@ def _show(summary: Summary) -> None:
             "`lodtool validate` finds every fault; these were in plain sight", "damaged:", "red"
         )
         show_findings(summary.findings)
+
+
+def _remark(field: FieldSummary) -> str:
+    if field.rows is not None:
+        return f"SelectedRows: {plural(field.rows, 'id')}, height {field.height:,}"
+    return field.kind or ""
+
+
+def _show_fields(fields: list[FieldSummary]) -> None:
+    columns: dict[str, list[Any]] = {
+        "field": [field.name for field in fields],
+        "dtype": [field.dtype for field in fields],
+        "shape": [terminal.shape(field.shape) for field in fields],
+        ">LoD levels": [field.lod_levels for field in fields],
+    }
+    optional = {
+        "kind": [_remark(field) for field in fields],
+        "state_dict key": [field.structured_name or "" for field in fields],
+    }
+    columns |= {header: cells for header, cells in optional.items() if any(cells)}
+    if len(fields) <= _MOST_TABLE_ROWS:
+        rows = list(map(list, zip(*columns.values(), strict=True)))
+        terminal.console().print(terminal.table(list(columns), rows))
+        return
+    padded = []
+    for header, cells in columns.items():
+        texts = [header.lstrip(">"), *map(terminal.printable, cells)]
+        pad, width = str.rjust if header.startswith(">") else str.ljust, max(map(len, texts))
+        padded.append([pad(text, width) for text in texts])
+    click.echo("\n".join("   ".join(line).rstrip() for line in zip(*padded, strict=True)))
 
 
 def _show_chunks(summary: Summary) -> None:

@@ -7,18 +7,34 @@ from rich.tree import Tree
 
 from lodtool.cli.terminal import printable
 from lodtool.errors import plural
-from lodtool.model import lod
+from lodtool.model import lod, selected_rows
 from lodtool.model.dtypes import Array
+from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
 
 _MOST_VALUES = 24
 _MOST_LEAVES = 24
 
 
-def draw(name: str, tensor: LoDTensor) -> Tree:
-    title = Text(printable(name), "bold").append(
-        f"  {tensor.data.dtype} {list(tensor.data.shape)}", "not bold"
-    )
+def _title(name: str, data: Array) -> Text:
+    return Text(printable(name), "bold").append(f"  {data.dtype} {list(data.shape)}", "not bold")
+
+
+def _draw_table(name: str, table: SelectedRows) -> Tree:
+    rows, values = table.rows, table.values
+    facts = f"  SelectedRows: {plural(len(rows), 'id')}, height {table.height:,}"
+    tree = Tree(_title(name, values).append(facts, "not bold cyan"), guide_style="dim")
+    for fault in selected_rows.faults(rows, table.height, values.shape):
+        tree.add(Text(str(fault), "red"))
+    for row in _shown(tree, 0, min(len(rows), table.capacity), 8, "id"):
+        tree.add(_leaf(f"id {rows[row]}", values[row : row + 1]))
+    return tree
+
+
+def draw(name: str, tensor: Variable) -> Tree:
+    if isinstance(tensor, SelectedRows):
+        return _draw_table(name, tensor)
+    title = _title(name, tensor.data)
     tree = Tree(title, guide_style="dim")
     height = tensor.height if tensor.data.ndim else lod.NO_ROWS
     if tensor.lod:

@@ -58,6 +58,8 @@ class Batch(ABC):
 
     place: Place
     fields = Fields()
+    lasting = False
+    """Whether values that are not loaded yet can still be read after the job."""
 
     def __len__(self) -> int:
         return self.place.count
@@ -196,3 +198,9 @@ class BlockBatch(Batch):
                 part = block.slice(low, high)
                 kept.append(replace(part, index=part.index - start))
         return type(self)(self.place.slice(start, stop), kept)
+
+
+class LastingBatch(BlockBatch):
+    """A model. Its sink reads one variable at a time, and so never holds them all."""
+
+    lasting = True

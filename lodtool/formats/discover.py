@@ -4,14 +4,16 @@ import codecs
 import os
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 
 from lodtool import extras
-from lodtool.errors import DataError, Location, UsageError
+from lodtool.errors import DataError, Location
 from lodtool.formats.reader import Reader
 from lodtool.formats.recordio import RecordIOReader
-from lodtool.storage.sources import Source, blaming, open_source
+from lodtool.storage import paths
+from lodtool.storage.sources import Source, open_source
+from lodtool.wire import signatures
 from lodtool.wire.chunks import MAGIC
 
 SHARD_NAME = re.compile(
@@ -24,50 +26,34 @@ _BOMS = (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)
 
 def detect(source: Source, named: bool) -> str | None:
     """The format of a data file, or None. A file that the user `named` gets the doubt's benefit."""
-    head, suffix = source.peek(0, 64), os.path.splitext(source.name)[1].lower()
+    head, name = source.peek(0, 256), paths.split(source.name)[1]
+    suffix = os.path.splitext(name)[1].lower()
     if head.startswith(MAGIC):
         return "recordio"
     if head.startswith(b"PAR1"):
         return "parquet"
     if head.startswith(b"ARROW1") or (head.startswith(b"\xff" * 4) and (named or suffix in _ARROW)):
         return "arrow"
+    if signatures.is_npz(head) or suffix == ".npz":
+        return "npz"
+    if signatures.is_safetensors(head) or suffix == ".safetensors":
+        return "safetensors"
+    if suffix == ".varmsg" or (named and suffix not in _JSON_LINES and signatures.is_message(head)):
+        return "varmsg"
+    if suffix == ".pdiparams" or name == "__params__":
+        return "pdiparams"
+    if head.startswith(bytes(4)):
+        from lodtool.formats import params
+
+        if params.starts_variable(source):
+            return "pdiparams" if params.is_combined(source) else "variables"
+    if named and signatures.is_program(head):
+        message = "this is a model's program, which holds no data; name its weights or its folder"
+        raise DataError(message, "magic", Location(source.name))
     text = head.removeprefix(codecs.BOM_UTF8).lstrip()
     if suffix in _JSON_LINES or (named and (text[:2] in (b'{"', b"{ ") or head[:2] in _BOMS)):
         return "jsonl"
     return None
-
-
-def make_reader(source: Source, format: str | None) -> Reader:
-    if format == "jsonl":
-        from lodtool.formats.jsonl import JsonLinesReader
-
-        return JsonLinesReader(source)
-    if format in ("parquet", "arrow"):
-        extras.require("arrow", f"reading {source.name}")
-        from lodtool.formats.arrow_in import open_table
-
-        return open_table(source, format)
-    # Whatever is unknown may be RecordIO with a damaged start. Its reader says what it finds.
-    return RecordIOReader(source)
-
-
-def expand(paths: Iterable[str]) -> list[str]:
-    """Expand the patterns that the shell did not."""
-    found = []
-    for path in paths:
-        if path == "-" or os.path.lexists(path) or not re.search(r"[*?[]", path):
-            found.append(path)
-            continue
-        import glob
-
-        if not (matches := sorted(glob.glob(path, recursive=True))):
-            raise UsageError(f"{path}: no file matches this pattern")
-        found += matches
-    if not found:
-        raise UsageError("no input was given")
-    if found.count("-") > 1:
-        raise UsageError("standard input can be named only once")
-    return found
 
 
 class Discovery:
@@ -85,40 +71,116 @@ class Discovery:
         self.stack.callback(source.close)
         return source
 
-    def readers(self, paths: Iterable[str]) -> list[Reader]:
+    def beside(self, path: str) -> Source | None:
+        """A file that may lie beside an input, such as its program."""
+        return self.source(path) if paths.exists(path) and _is_file(path) else None
+
+    def readers(self, given: Iterable[str]) -> list[Reader]:
         # Nothing is read, least of all from a pipe, until every input is known to exist.
-        inputs = [path if os.path.isdir(path) else self.source(path) for path in expand(paths)]
+        inputs = [(p, None if paths.is_folder(p) else self.source(p)) for p in paths.expand(given)]
         readers = []
-        for one in inputs:
-            if isinstance(one, str):
-                readers += self._folder(one)
+        for path, source in inputs:
+            if source is None:
+                readers += self._folder(path)
             else:
-                refuse_empty_pipe(one)
-                readers.append(make_reader(one, detect(one, named=True)))
+                refuse_empty_pipe(source)
+                readers.append(self._reader(path, source, detect(source, named=True)))
         return readers
 
+    def _reader(self, path: str, source: Source, format: str | None) -> Reader:
+        if format == "jsonl":
+            from lodtool.formats.jsonl import JsonLinesReader
+
+            return JsonLinesReader(source)
+        if format in ("parquet", "arrow"):
+            extras.require("arrow", f"reading {source.name}")
+            from lodtool.formats.arrow_in import open_table
+
+            return open_table(source, format)
+        if format in ("pdiparams", "variables"):
+            from lodtool.formats.params import open_file
+
+            return open_file(self.beside, path, source)
+        if format == "varmsg":
+            from lodtool.formats.varmsg import MessageReader
+
+            return MessageReader(source)
+        if format in ("npz", "safetensors"):
+            from lodtool.formats.arrays_in import open_arrays
+
+            if format == "npz":
+                from lodtool.formats.npz import list_arrays
+            else:
+                extras.require("models", f"reading {source.name}")
+                from lodtool.formats.safetensors import list_arrays
+
+            return open_arrays(source, format, list_arrays)
+        # Whatever is unknown may be RecordIO with a damaged start. Its reader says what it finds.
+        return RecordIOReader(source)
+
     def _folder(self, folder: str) -> list[Reader]:
-        with blaming(folder, "list it"):
-            names = sorted(name for name in os.listdir(folder) if not name.startswith("."))
-        paths = [os.path.join(folder, name) for name in names]
-        sources = {p: self.source(p) for p in paths if os.path.isfile(p) or not os.path.exists(p)}
-        formats = {path: detect(source, named=False) for path, source in sources.items()}
-        kinds = {format: path for path, format in formats.items() if format}
+        where, names = Location(paths.redact(folder)), _visible(folder)
+        sources = {n: self.source(p) for n in names if _is_file(p := paths.join(folder, n))}
+        formats = {name: detect(source, named=False) for name, source in sources.items()}
+        if set(formats.values()) <= {None, "variables"}:
+            # A slash in a variable's name makes subfolders.
+            for name in list(_nested(folder, [n for n in names if n not in sources], {folder})):
+                sources[name] = self.source(paths.join(folder, name))
+                is_variable = detect(sources[name], named=False) == "variables"
+                formats[name] = "variables" if is_variable else None
+        kinds = {format: name for name, format in formats.items() if format}
         if len(kinds) > 1:
-            found = " and ".join(f"{os.path.basename(p)} is {f}" for f, p in kinds.items())
+            found = " and ".join(f"{name} is {format}" for format, name in kinds.items())
             message = f"the folder holds data of several formats: {found}; name the files to read"
-            raise DataError(message, location=Location(folder))
-        suffixes = {_shard_suffix(path) for path, format in formats.items() if format}
+            raise DataError(message, location=where)
+        suffixes = {_shard_suffix(name) for name, format in formats.items() if format}
         suffixes = (suffixes or {".recordio"}) - {""}
-        data = [path for path in sources if formats[path] or _shard_suffix(path) in suffixes]
-        if skipped := sorted(map(os.path.basename, set(paths).difference(data))):
-            more = f" and {len(skipped) - 10:,} more" if len(skipped) > 10 else ""
-            self.notify(f"{folder}: skipped what is not data: {', '.join(skipped[:10])}{more}")
-        if not data:
-            raise DataError("the folder holds no data files", "empty", Location(folder))
-        _refuse_gaps(data)
+        data = [
+            name
+            for name in sources
+            if formats[name] or (_shard_suffix(name) in suffixes and (kinds or name in names))
+        ]
         format = next(iter(kinds), None)
-        return [make_reader(sources[path], format) for path in data]
+        readers: list[Reader] = []
+        if format == "variables":
+            from lodtool.formats.params import open_folder
+
+            readers = [open_folder(self.beside, folder, {name: sources[name] for name in data})]
+        elif data:
+            _refuse_gaps([sources[name].name for name in data])
+            readers = [self._reader(paths.join(folder, n), sources[n], format) for n in data]
+        used = {paths.split(source.name)[1] for reader in readers for source in reader.sources}
+        used |= {name.partition("/")[0] for name in data}
+        if skipped := [name for name in names if name not in used]:
+            more = f" and {len(skipped) - 10:,} more" if len(skipped) > 10 else ""
+            self.notify(f"{where.path}: skipped what is not data: {', '.join(skipped[:10])}{more}")
+        if not readers:
+            raise DataError("the folder holds no data files", "empty", where)
+        return readers
+
+
+def _visible(folder: str) -> list[str]:
+    return [name for name in paths.list_folder(folder) if not name.startswith(".")]
+
+
+def _is_file(path: str) -> bool:
+    """A FIFO is not, since opening it would wait. A broken link is, so that it gets reported."""
+    if paths.is_url(path):
+        return not paths.is_folder(path)
+    return os.path.isfile(path) or not os.path.exists(path)
+
+
+def _nested(folder: str, names: list[str], above: set[str]) -> Iterator[str]:
+    """The files in those of the `names` that are subfolders, except in other models' folders."""
+    for name in names:
+        path = paths.join(folder, name)
+        # A link may lead back up.
+        if not paths.is_folder(path) or os.path.realpath(path) in map(os.path.realpath, above):
+            continue
+        if "__model__" not in (inner := _visible(path)):
+            files = dict.fromkeys(one for one in inner if _is_file(paths.join(path, one)))
+            deeper = _nested(path, [one for one in inner if one not in files], above | {path})
+            yield from (f"{name}/{one}" for one in (*files, *deeper))
 
 
 def refuse_empty_pipe(source: Source) -> None:
@@ -132,9 +194,9 @@ def _shard_suffix(path: str) -> str:
     return os.path.splitext(path)[1] or ("-of-" if SHARD_NAME.fullmatch(path) else "")
 
 
-def _refuse_gaps(paths: list[str]) -> None:
+def _refuse_gaps(names: list[str]) -> None:
     sets = defaultdict(set)
-    for match in filter(None, map(SHARD_NAME.fullmatch, paths)):
+    for match in filter(None, map(SHARD_NAME.fullmatch, names)):
         sets[match["stem"], match["total"], match["suffix"] or ""].add(int(match["index"]))
     for (stem, total, suffix), present in sets.items():
         # Some writers number their shards from 1.

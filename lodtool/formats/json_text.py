@@ -5,6 +5,7 @@ ends, and ragged copies then assemble the lines around them.
 """
 
 from binascii import b2a_base64
+from collections.abc import Iterator
 from functools import cache
 from itertools import pairwise
 from typing import Any
@@ -24,6 +25,7 @@ Cells = list[tuple[Array, Ints, Ints] | bytes]
 UNFINISHED = b'{"unfinished":'
 # From this many numbers a list, a call to orjson for each list is cheaper than finding the commas.
 _LONG_LIST = 100
+PIECE_VALUES = 1 << 18
 _NON_FINITE = (b'"-Infinity"', b'"NaN"', b'"Infinity"')
 
 
@@ -108,17 +110,25 @@ def _nest(column: Column, cuts: list[Ints]) -> Cells:
     return cells
 
 
-def _exact(column: Column) -> Cells:
+def _exact_head(column: Column) -> Cells:
+    """All that comes before the values."""
     rank = column.type.rank
     cells: Cells = [b'{"dtype":"%s","shape":' % column.dtype.name.encode()]
     if (column.dims == column.dims[0]).all():
         cells.append(orjson.dumps(column.dims[0].tolist()))
     else:
         cells += _lists(column.dims.flatten(), np.arange(len(column) + 1) * rank)
+    if column.sparse:
+        rows, height = column.sparse
+        return [*cells, b',"rows":%s,"height":%d,"data":' % (_dumps(rows), height)]
     cells.append(b',"lod":[')
     for number, (offsets, bounds) in enumerate(column.levels):
         cells += [b"," * bool(number), *_lists(offsets.view(np.uint64), bounds)]
-    return [*cells, b'],"data":', *_nest(column, [column.bounds]), b"}"]
+    return [*cells, b'],"data":']
+
+
+def _exact(column: Column) -> Cells:
+    return [*_exact_head(column), *_nest(column, [column.bounds]), b"}"]
 
 
 def _drops_last_dim(column: Column) -> Array:
@@ -162,9 +172,36 @@ def exact_lines(block: Block) -> bytes:
     return _lines({name: _exact(column) for name, column in block.columns.items()}, len(block))
 
 
+def exact_pieces(block: Block) -> Iterator[bytes]:
+    """`exact_lines` of one record, in pieces, with no more than a field's values in memory."""
+    for number, (name, column) in enumerate(block.columns.items()):
+        head = interleave(_exact_head(column), 1)[0].tobytes()
+        yield (b"," if number else b"{") + _key(name) + head + b"["
+        values = column.fetch()
+        for at in range(0, len(values), PIECE_VALUES):
+            part = values[at : at + PIECE_VALUES]
+            numbers = _printable(part, column.dtype)
+            pairs = column.dtype.kind == "complex"
+            yield b"," * bool(at) + _dumps(numbers.reshape(-1, 2) if pairs else numbers)[1:-1]
+        yield b"]}"
+    yield b"}\n"
+
+
+def _without_tables(block: Block) -> Block:
+    """Each SelectedRows as two plain fields."""
+    columns = {}
+    for name, column in block.columns.items():
+        if column.sparse:
+            columns[f"{name}.rows"], columns[f"{name}.values"] = column.ids_and_values()
+        else:
+            columns[name] = column
+    return Block(columns, block.index)
+
+
 def nested_lines(block: Block, by_record: bool) -> bytes:
     """A record, or else a sample, a line, as plain nested lists."""
     block.require_valid()
+    block = _without_tables(block) if by_record else block.pairs()
     changes = np.zeros(len(block) - 1, bool)
     for column in block.columns.values():
         changes |= np.diff(_drops_last_dim(column))

@@ -12,7 +12,7 @@ import numpy as np
 from lodtool import limits
 from lodtool.errors import DataError, UsageError
 from lodtool.model import dtypes
-from lodtool.model.column import Column
+from lodtool.model.column import Column, Sparse
 from lodtool.model.dtypes import Array, DType, Ints
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
@@ -215,8 +215,22 @@ def _integers(items: list[Any], key: str, dtype: str) -> Ints:
         raise DataError(f'"{key}" must hold integers that are not negative') from None
 
 
+def _sparse_column(table: dict[str, Any]) -> Column:
+    if table.keys() != {"dtype", "shape", "rows", "height", "data"}:
+        raise DataError('expected an object of just "dtype", "shape", "rows", "height" and "data"')
+    try:
+        numbers = [table["height"], *unnest([table["rows"]])[0]]
+        integers = to_array(numbers, dtypes.BY_NAME["int64"], declared=False)
+    except DataError:
+        raise DataError('"rows" and "height" must hold integers that fit int64') from None
+    values = exact_column([{key: table[key] for key in ("dtype", "shape", "data")} | {"lod": []}])
+    return replace(values, sparse=Sparse(integers[1:], int(integers[0])))
+
+
 def exact_column(tensors: list[Any]) -> Column:
     """Tensors in `scan`'s default form, which must share a dtype, rank and level count."""
+    if len(tensors) == 1 and isinstance(tensors[0], dict) and "rows" in tensors[0]:
+        return _sparse_column(tensors[0])
     try:
         names = {tensor["dtype"] for tensor in tensors}
         shapes, lods, datas = ([t[key] for t in tensors] for key in ("shape", "lod", "data"))

@@ -1,14 +1,37 @@
 """Writes JSON Lines."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 from lodtool.errors import UsageError
 from lodtool.formats import json_text
 from lodtool.formats.batch import Batch
+from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.formats.sink import Sink
+from lodtool.formats.weights import tell_notes
+from lodtool.model.column import Block
+from lodtool.model.tensor import LoDTensor
 from lodtool.storage.outputs import Output
+
+
+@dataclass
+class _ModelText:
+    """The text of a model, made only as it is written: it is many times the model's size."""
+
+    block: Block
+    pairs: bool
+
+    def __iter__(self) -> Iterator[bytes]:
+        if not self.pairs:
+            yield from json_text.exact_pieces(self.block)
+            return
+        ids, vectors = self.block.pairs().merged().values()
+        step = max(json_text.PIECE_VALUES // max(vectors.data[:1].size, 1), 1)
+        for at in range(0, ids.height, step):
+            named = {"id": ids.data[at : at + step], "vector": vectors.data[at : at + step]}
+            part = Block.from_record({n: LoDTensor.wrap(data, []) for n, data in named.items()})
+            yield json_text.nested_lines(part, by_record=False)
 
 
 @dataclass(frozen=True)
@@ -18,21 +41,40 @@ class ToLines:
     nested: bool = False
     samples: bool = False
     raw: bool = False
+    pairs: bool = False
+    """Whether a lone SelectedRows comes as `samples` in any case."""
 
     def __post_init__(self) -> None:
         if self.nested + self.samples + self.raw > 1:
             raise UsageError("choose one of --nested, --samples and --raw")
 
-    def __call__(self, batch: Batch) -> bytes:
+    def __call__(self, batch: Batch) -> Iterable[bytes]:
         if self.raw:
-            return json_text.raw_lines(batch.records())
+            return [json_text.raw_lines(batch.records())]
+        blocks = batch.blocks()
+        is_table = [field.sparse for field in blocks[0].schema] == [True] if blocks else False
+        if batch.lasting and is_table and (self.samples or self.pairs):
+            blocks[0].require_valid()
+            return _ModelText(blocks[0], pairs=True)
         if self.nested or self.samples:
-            return b"".join(json_text.nested_lines(block, self.nested) for block in batch.blocks())
-        return b"".join(map(json_text.exact_lines, batch.blocks()))
+            return [b"".join(json_text.nested_lines(block, self.nested) for block in blocks)]
+        if batch.lasting:
+            return _ModelText(blocks[0], pairs=False)
+        return [b"".join(map(json_text.exact_lines, blocks))]
 
 
-class JsonLinesSink(Sink[bytes]):
-    """`scan`'s default form, or with `--rows samples` a sample a line."""
+def texts(inputs: Inputs, results: Iterable[Done[Iterable[bytes]]]) -> Iterator[bytes]:
+    """The text in pieces. Those of a model may end inside a line."""
+    for done in results:
+        yield from done.value
+    tell_notes(inputs)
+
+
+class JsonLinesSink(Sink[Iterable[bytes]]):
+    """`scan`'s default form, or with `--rows samples` a sample a line.
+
+    A lone SelectedRows becomes id and vector pairs, unless `--rows records` asks for it whole.
+    """
 
     options = ("rows",)
     text = True
@@ -40,8 +82,8 @@ class JsonLinesSink(Sink[bytes]):
     span = SMALL_SPAN // 2
 
     def job(self) -> ToLines:
-        return ToLines(samples=self.chosen.rows == "samples")
+        return ToLines(samples=self.chosen.rows == "samples", pairs=self.chosen.rows is None)
 
-    def write(self, results: Iterator[Done[bytes]], out: Output) -> None:
-        for done in results:
-            out.write(done.value)
+    def write(self, results: Iterator[Done[Iterable[bytes]]], out: Output) -> None:
+        for text in texts(self.inputs, results):
+            out.write(text)

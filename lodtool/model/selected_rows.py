@@ -5,14 +5,14 @@ from __future__ import annotations
 import operator
 import threading
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import numpy.typing as npt
 
 from lodtool.errors import DataError, Finding, UsageError, plural
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.dtypes import Array, DType, Ints
 from lodtool.model.tensor import LoDTensor
 
 _INT64 = range(-(1 << 63), 1 << 63)
@@ -168,11 +168,17 @@ class SelectedRows:
         return dense
 
     @classmethod
-    def merge(cls, shards: Iterable[SelectedRows]) -> SelectedRows:
-        """Join the shards of one table, in order, dropping their unused capacity."""
+    def merge(cls, shards: Iterable[SelectedRows], mixed_heights: bool = False) -> SelectedRows:
+        """Join the shards of one table, in order, dropping their unused capacity.
+
+        Their heights must agree, unless `mixed_heights` allows the largest to be taken.
+        """
         used = [shard.trimmed() for shard in shards]
-        kinds = [(dtypes.from_numpy(part.values.dtype), part.values.shape) for part in used]
-        rows, height = merge_ids([(part.rows, part.height) for part in used], kinds)
+        described = [
+            Shard(part.rows, part.height, dtypes.from_numpy(part.values.dtype), part.values.shape)
+            for part in used
+        ]
+        rows, height = merge_ids(described, mixed_heights)
         return cls.wrap(rows, height, np.concatenate([part.values for part in used]))
 
     def __eq__(self, other: object) -> bool:
@@ -217,16 +223,27 @@ def errors(rows: Ints, dims: Sequence[int]) -> list[Finding]:
     return []
 
 
-def merge_ids(
-    shards: list[tuple[Ints, int]], kinds: list[tuple[dtypes.DType, tuple[int, ...]]]
-) -> tuple[Ints, int]:
-    """The ids and height of a table, from those of its shards and their values' dtypes and dims."""
+class Shard(NamedTuple):
+    """What merging needs to know of a table, which leaves its values unread."""
+
+    rows: Ints
+    height: int
+    dtype: DType
+    dims: Sequence[int]
+
+    def describe(self, heights: bool) -> str:
+        rows = f"{self.dtype.name} rows of the shape {list(self.dims[1:])}"
+        return rows + f" and the height {self.height:,}" * heights
+
+
+def merge_ids(shards: list[Shard], mixed_heights: bool) -> tuple[Ints, int]:
+    """The ids and the height of the table that these are the shards of."""
     if not shards:
         raise UsageError("there are no tables to merge")
-    shapes = [f"{dtype.name} rows of the shape {list(dims[1:])}" for dtype, dims in kinds]
-    if other := next((shape for shape in shapes if shape != shapes[0]), None):
-        raise DataError(f"cannot merge {shapes[0]} with {other}")
-    return np.concatenate([rows for rows, _ in shards]), max(height for _, height in shards)
+    kinds = list(dict.fromkeys(shard.describe(not mixed_heights) for shard in shards))
+    if len(kinds) > 1:
+        raise DataError(f"cannot merge a table of {kinds[0]} with one of {kinds[1]}", "schema")
+    return np.concatenate([shard.rows for shard in shards]), max(shard.height for shard in shards)
 
 
 def _outside(rows: Ints, height: int) -> Ints:

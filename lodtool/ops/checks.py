@@ -2,13 +2,14 @@
 
 from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import numpy as np
 
 from lodtool.errors import Finding, plural
 from lodtool.formats.batch import Batch
+from lodtool.model import selected_rows
 from lodtool.model.column import Column, Schema
 from lodtool.model.dtypes import Ints
 from lodtool.model.rules import RULES, first_faults
@@ -36,6 +37,9 @@ def column_faults(column: Column, absolute: bool, finite: bool) -> Iterator[Faul
                 explain = partial(column.lod_fault, absolute=absolute)
                 yield RULES[rule], np.flatnonzero(broken == rule), explain
     if finite and column.dtype.kind in ("float", "complex"):
+        # A table's unused capacity may hold anything. A model passes one variable at a time.
+        column = column.ids_and_values()[1] if column.sparse else column
+        column = replace(column, source=column.fetch())
         sound = np.isfinite(column.values)
         if not sound.all():
             filled = np.flatnonzero(np.diff(column.bounds))
@@ -63,6 +67,13 @@ def check_batch(
     for block in batch.groups:
         verdict.schemas.append((int(block.index[0]), len(block), block.schema, list(block.columns)))
         for name, column in block.columns.items():
+            if column.sparse:
+                faults = selected_rows.faults(*column.sparse, column.dims[0].tolist())
+                verdict.totals.update(fault.rule for fault in faults)
+                verdict.findings += [fault.within(block.location(0, name)) for fault in faults]
+                if any(fault.severity == "error" for fault in faults):
+                    verdict.errors = True
+                    continue
             for rule, records, explain in column_faults(column, absolute, finite):
                 verdict.totals[rule] += len(records)
                 verdict.errors = True

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from typing import Any, Unpack
 
@@ -12,8 +12,9 @@ from lodtool.formats.batch import Batch, Fields, RecordBatch
 from lodtool.formats.inputs import Inputs, Paths, Settings
 from lodtool.formats.reader import SMALL_SPAN, Reader
 from lodtool.formats.recordio import RecordIOReader
+from lodtool.formats.variables import ModelReader
 from lodtool.model.column import Block
-from lodtool.model.tensor import LoDTensor
+from lodtool.model.selected_rows import Variable
 from lodtool.storage import index
 from lodtool.wire import foreign
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk
@@ -33,6 +34,16 @@ class FieldSummary:
     shape: list[int | None]
     """None for a dim that varies."""
     lod_levels: int
+    kind: str | None = None
+    """`selected_rows` or `vocabulary`, for a variable that is no LoDTensor."""
+    rows: int | None = None
+    """The number of a SelectedRows' ids."""
+    height: int | None = None
+    structured_name: str | None = None
+    """A variable's key in a state_dict."""
+
+    def to_json(self) -> dict[str, Any]:
+        return {key: value for key, value in vars(self).items() if value is not None}
 
     def agree_with(self, other: FieldSummary) -> None:
         """Keep only the dims that the same field has elsewhere too."""
@@ -50,6 +61,9 @@ def summarise_fields(blocks: list[Block]) -> list[FieldSummary]:
             dims = zip(column.dims.min(axis=0).tolist(), column.dims.max(axis=0), strict=True)
             shape = [low if low == high else None for low, high in dims]
             found = FieldSummary(name, column.dtype.name, shape, len(column.levels))
+            if column.sparse:
+                rows, height = column.sparse
+                found = replace(found, kind="selected_rows", rows=len(rows), height=height)
             if number < len(fields):
                 fields[number].agree_with(found)
             else:
@@ -78,11 +92,11 @@ class Summary:
     findings: list[Finding] = field(default_factory=list)
     """The first of the faults that were in plain sight. `validate` finds them all."""
     chunk_list: list[Chunk] | None = None
-    record: dict[str, LoDTensor] | None = None
+    record: dict[str, Variable] | None = None
 
     def to_json(self) -> dict[str, Any]:
         result = {key: value for key, value in vars(self).items() if key not in _EXTRAS}
-        result["fields"] = [asdict(summary) for summary in self.fields]
+        result["fields"] = [summary.to_json() for summary in self.fields]
         result["findings"] = [finding.to_json() for finding in self.findings]
         if self.chunk_list is not None:
             result["chunk_list"] = [
@@ -112,12 +126,15 @@ def inspect(
         for reader in inputs.readers:
             summary = Summary(reader.source.name, reader.format)
             reader.prepare(inputs.workers)
-            if isinstance(reader, RecordIOReader):
-                batches = _survey_chunks(reader, summary, chunks)
+            if isinstance(reader, ModelReader):
+                _describe_model(summary, reader, inputs.fields)
             else:
-                batches = _survey_spans(reader, summary)
-            _describe(summary, batches, inputs.fields)
-            summary.bytes = sum(source.reach(1 << 62) for source in reader.sources)
+                if isinstance(reader, RecordIOReader):
+                    batches = _survey_chunks(reader, summary, chunks)
+                else:
+                    batches = _survey_spans(reader, summary)
+                _describe(summary, batches, inputs.fields)
+                summary.bytes = sum(source.reach(1 << 62) for source in reader.sources)
             if record is not None:
                 if not -summary.records <= record < summary.records:
                     found = plural(summary.records, "record")
@@ -125,6 +142,19 @@ def inspect(
                 summary.record = reader.tensors(record % summary.records, inputs.fields)
             summaries.append(summary)
         return summaries
+
+
+def _describe_model(summary: Summary, reader: ModelReader, fields: Fields) -> None:
+    model = reader.model
+    summary.bytes, summary.records, summary.sampled, summary.payload = reader.size, 1, 1, "tensors"
+    summary.notes = [*model.notes, *(warning.message for warning in model.warnings)]
+    for name, slot in fields.apply(model.slots).items():
+        found = FieldSummary(name, slot.dtype.name, list(slot.dims), len(slot.levels))
+        found.kind = None if slot.kind == "tensor" else slot.kind
+        found.structured_name = slot.structured
+        if slot.rows:
+            found.rows, found.height = slot.ids, slot.height
+        summary.fields.append(found)
 
 
 def _survey_spans(reader: Reader, summary: Summary) -> Iterator[Batch]:

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 from typing import Unpack
 
-from lodtool.errors import DataError, Location
+from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.batch import is_numbered
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
+from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, output_layout, stored_stream
 
 
@@ -26,8 +27,19 @@ def merge(
     force: bool = False,
     **settings: Unpack[Settings],
 ) -> Copied:
-    """Concatenate the inputs, or `within_records` join record `i` of each, as MergeLoDTensor."""
+    """Concatenate the inputs, or `within_records` join record `i` of each, as MergeLoDTensor.
+
+    Inputs that hold SelectedRows are shards of one table, and become one variable file.
+    """
     with Inputs(paths, **settings) as inputs:
+        if _holds_tables(inputs):
+            if dialect or compression:
+                raise UsageError("--dialect and --compression do not apply to a variable file")
+            from lodtool.formats.params_out import UNFINISHED, merge_tables
+
+            with inputs.guard().open(output, force, unfinished=UNFINISHED) as out:
+                merge_tables(inputs, allow_mixed, out)
+            return Copied(1, out.size)
         layout, records = output_layout(inputs, dialect, compression), 0
         with open_recordio(inputs.guard(), output, force) as out:
             if len(inputs.readers) > 1 and not allow_mixed:
@@ -42,6 +54,17 @@ def merge(
                 out.write(piece.data)
                 records += piece.records
         return Copied(records, out.size)
+
+
+def _holds_tables(inputs: Inputs) -> bool:
+    # This keeps NumPy out of a plain copy of chunks.
+    if any(isinstance(reader, RecordIOReader) for reader in inputs.readers):
+        return False
+    from lodtool.formats.variables import ModelReader
+
+    models = [reader.model for reader in inputs.readers if isinstance(reader, ModelReader)]
+    sparse = any(slot.rows for model in models for slot in model.slots.values())
+    return sparse and len(models) == len(inputs.readers)
 
 
 def require_one_schema(inputs: Inputs) -> None:

@@ -7,12 +7,12 @@ import orjson
 
 from lodtool.formats import json_text
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
-from lodtool.formats.jsonl_out import JsonLinesSink, ToLines
+from lodtool.formats.jsonl_out import JsonLinesSink, ToLines, texts
 
 
 def _texts(inputs: Inputs, job: ToLines, records: slice | None) -> Iterator[bytes]:
     plan = inputs.plan(JsonLinesSink.span, records)
-    return (done.value for done in inputs.map(job, plan))
+    return texts(inputs, inputs.map(job, plan))
 
 
 def scan(
@@ -27,8 +27,12 @@ def scan(
 ) -> Iterator[Any]:
     """Yield, as plain Python values, each line that `lodtool scan` would print."""
     with Inputs(paths, fields=fields, **settings) as inputs:
+        pending = []
         for text in _texts(inputs, ToLines(nested, samples, raw), records):
-            yield from map(orjson.loads, text.splitlines())
+            pending.append(text)
+            if text.endswith(b"\n"):
+                yield from map(orjson.loads, b"".join(pending).splitlines())
+                pending.clear()
 
 
 def scan_to(

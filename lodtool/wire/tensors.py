@@ -8,7 +8,7 @@ import math
 import struct
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from lodtool import limits
 from lodtool.errors import DataError, plural
 from lodtool.model import dtypes
 from lodtool.model.column import FieldType
-from lodtool.model.dtypes import DType
+from lodtool.model.dtypes import DType, Ints
 from lodtool.model.ranges import as_bytes
 from lodtool.model.tensor import LoDTensor
 from lodtool.wire.records import U32
@@ -28,6 +28,12 @@ DTYPE_TAG, DIM_TAG, PACKED_DIMS_TAG = 0x08, 0x10, 0x12
 SMALLEST_TENSOR = LOD_HEADER.size + DATA_HEADER.size + 2
 
 Buffer = bytes | memoryview
+
+
+class Sliceable(Protocol):
+    """A buffer, or a view that reads a file's bytes only when they are asked for."""
+
+    def __getitem__(self, part: slice, /) -> Buffer: ...
 
 
 class Desc(NamedTuple):
@@ -117,49 +123,50 @@ def make_desc(dtype: DType, dims: Sequence[int]) -> Desc:
     return Desc(dtype, tuple(dims), elements * dtype.itemsize)
 
 
-def _need(size: int, at: int, stop: int, what: str) -> int:
+def need(size: int, at: int, stop: int, what: str) -> int:
+    """Where `size` bytes from `at` end, which must be by `stop`."""
     if size > stop - at:
         raise _fault(f"{what} needs {plural(size, 'byte')} but {stop - at:,} remain")
     return at + size
 
 
-def parse_data_header(data: Buffer, at: int, stop: int) -> tuple[Desc, int]:
+def parse_data_header(data: Sliceable, at: int, stop: int) -> tuple[Desc, int]:
     """Read a Tensor's version and TensorDesc. Returns them and where the elements start."""
-    start = _need(DATA_HEADER.size, at, stop, "the tensor's header")
-    version, size = DATA_HEADER.unpack_from(data, at)
+    start = need(DATA_HEADER.size, at, stop, "the tensor's header")
+    version, size = DATA_HEADER.unpack(data[at:start])
     if version:
         raise _fault(f"the tensor's version is {version}, not 0")
     if not 0 <= size <= limits.MAX_DESC_BYTES:
         raise _fault(f"the TensorDesc states a size of {size:,} bytes")
-    at = _need(size, start, stop, "the TensorDesc")
+    at = need(size, start, stop, "the TensorDesc")
     desc = decode_desc(bytes(data[start:at]))
     if desc.nbytes > stop - at:
-        _need(desc.nbytes, at, stop, f"the data of {desc.dtype.name} {list(desc.dims)}")
+        need(desc.nbytes, at, stop, f"the data of {desc.dtype.name} {list(desc.dims)}")
     return desc, at
 
 
-def parse_tensor(data: Buffer, at: int, stop: int) -> TensorLayout:
+def parse_tensor(data: Sliceable, at: int, stop: int) -> TensorLayout:
     """Find the parts of the LoDTensor at `data[at]`, which must end by `stop`."""
-    start = _need(LOD_HEADER.size, at, stop, "the LoDTensor's header")
-    version, count = LOD_HEADER.unpack_from(data, at)
+    start = need(LOD_HEADER.size, at, stop, "the LoDTensor's header")
+    version, count = LOD_HEADER.unpack(data[at:start])
     if version:
         raise _fault(f"the LoDTensor's version is {version}, not 0")
     if count > limits.MAX_LEVELS:
         raise _fault(f"the LoD states {count:,} levels, over the limit of {limits.MAX_LEVELS}")
     at, levels = start, []
     for _ in range(count):
-        start = _need(LEVEL_HEADER.size, at, stop, "a LoD level's size")
-        (size,) = LEVEL_HEADER.unpack_from(data, at)
+        start = need(LEVEL_HEADER.size, at, stop, "a LoD level's size")
+        (size,) = LEVEL_HEADER.unpack(data[at:start])
         if size % 8:
             raise _fault(f"a LoD level has {size:,} bytes, which is not a multiple of 8")
-        at = _need(size, start, stop, "a LoD level")
+        at = need(size, start, stop, "a LoD level")
         levels.append((start, size))
     return TensorLayout(levels, *parse_data_header(data, at, stop))
 
 
 def parse_record(data: Buffer, at: int, stop: int) -> list[TensorLayout]:
     """Find the tensors of the record `data[at:stop]`."""
-    start = _need(U32.size, at, stop, "the record's tensor count")
+    start = need(U32.size, at, stop, "the record's tensor count")
     (count,) = U32.unpack_from(data, at)
     if count > limits.MAX_FIELDS:
         raise _fault(
@@ -214,14 +221,19 @@ def encode_count(fields: int) -> bytes:
     return U32.pack(fields)
 
 
-def encode_tensor(tensor: LoDTensor, dtype: DType | None = None) -> list[Buffer]:
-    """A LoDTensor's stream, as pieces to join. The LoD is written as it is."""
-    pieces: list[Buffer] = [encode_lod_header(len(tensor.lod))]
-    for level in tensor.lod:
+def encode_headers(levels: Sequence[Ints], dtype: DType, dims: tuple[int, ...]) -> list[Buffer]:
+    """All of a LoDTensor's stream before its elements. The LoD is written as it is."""
+    pieces: list[Buffer] = [encode_lod_header(len(levels))]
+    for level in levels:
         pieces += LEVEL_HEADER.pack(level.nbytes), level.tobytes()
+    return [*pieces, encode_data_header(dtype, dims)]
+
+
+def encode_tensor(tensor: LoDTensor, dtype: DType | None = None) -> list[Buffer]:
+    """A LoDTensor's stream, as pieces to join."""
     data = tensor.data
-    header = encode_data_header(dtype or dtypes.from_numpy(data.dtype), data.shape)
-    return [*pieces, header, as_bytes(data).data]
+    headers = encode_headers(tensor.lod, dtype or dtypes.from_numpy(data.dtype), data.shape)
+    return [*headers, as_bytes(data).data]
 
 
 def guess_record(data: bytes, signature: bytes) -> int | None:
