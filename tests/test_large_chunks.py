@@ -1,0 +1,106 @@
+"""Chunks that several workers share, with the spans made small so that there are many seams."""
+
+import numpy as np
+import pytest
+
+import lodtool
+from lodtool.formats.inputs import Inputs
+from lodtool.storage import spans
+
+from . import reference
+from .support import sentences
+
+SPAN = 40_000
+RNG = np.random.default_rng(0)
+
+
+def blob(size):
+    return reference.record(reference.tensor(RNG.integers(256, size=size, dtype="uint8")))
+
+
+SMALL = [reference.record(*record) for record in sentences(1500)]
+# Each of these holds whole framed records, for a guess to fall for.
+DECOYS = [
+    reference.record(reference.tensor(np.frombuffer(reference.framed([blob(90)] * 300), "uint8")))
+    for _ in range(12)
+]
+SHAPES = {
+    "small": SMALL,
+    "large": [blob(size) for size in (10, 300_000, 32768 - 36, 5, 70_000, 0, 150_000)],
+    "on block edges": [blob(32768 - 34)] * 9,
+    "decoys": DECOYS,
+    "not tensors": [RNG.bytes(size) for size in RNG.integers(0, 900, 700)],
+}
+
+
+def copy_records(batch):
+    return list(map(bytes, batch.records()))
+
+
+def read(path, jobs=1, records=None):
+    found = []
+    with Inputs(path, jobs=jobs) as inputs:
+        for done in inputs.map(copy_records, inputs.plan(SPAN, records)):
+            assert done.place.record == len(found) + (records.start if records else 0)
+            found += done.value
+    return found
+
+
+@pytest.fixture(autouse=True)
+def small_windows(monkeypatch):
+    monkeypatch.setattr(spans, "WINDOW_BYTES", 50_000)
+
+
+@pytest.mark.parametrize("shape", SHAPES)
+@pytest.mark.parametrize("layout", [{}, {"snappy": False}, {"block": 5000}], ids=str)
+def test_parts_join_up(shape, layout, tmp_path):
+    records = SHAPES[shape]
+    path = reference.write(tmp_path / "a", records, per_chunk=10**6, **layout)
+    assert read(path) == read(path, jobs=2) == records
+    assert read(path, records=slice(2, 6)) == records[2:6]
+
+
+def test_guesses_are_right_for_ordinary_records(tmp_path, monkeypatch):
+    verdicts, accepts = [], spans.Seams.accepts
+    monkeypatch.setattr(
+        spans.Seams, "accepts", lambda *a: verdicts.append(accepts(*a)) or verdicts[-1]
+    )
+    read(reference.write(tmp_path / "a", SMALL, per_chunk=10**6))
+    assert len(verdicts) > 3 and all(verdicts)
+
+
+@pytest.mark.parametrize("snappy", [True, False])
+@pytest.mark.parametrize(
+    ("change", "rule"), [("flip", "checksum"), ("count", "framing"), ("cut", "framing")]
+)
+def test_faults(snappy, change, rule, tmp_path):
+    payload = reference.framed(SMALL)[: -9 if change == "cut" else None]
+    stored = reference.snappy_stream(payload) if snappy else payload
+    data = bytearray(reference.sealed(stored, len(SMALL) + (change == "count"), snappy))
+    data[len(data) // 2] ^= change == "flip"
+    (tmp_path / "a").write_bytes(data)
+    with pytest.raises(lodtool.DataError) as caught:
+        read(tmp_path / "a")
+    assert (caught.value.rule, caught.value.location.chunk) == (rule, 0)
+
+
+def test_a_large_chunk_is_copied_cut_and_checked(tmp_path):
+    records = [blob(200_000) if number % 9 == 0 else one for number, one in enumerate(SMALL[:300])]
+    bad = reference.record(reference.tensor([1], [[0, 2]]))
+    path = reference.write(tmp_path / "a", [*records, bad], per_chunk=10**6)
+    assert path.stat().st_size > 6 << 20
+    assert [f.location.record for f in lodtool.validate(path)[0].findings] == [1, 300, 300]
+    lodtool.merge(path, tmp_path / "copy")
+    assert (tmp_path / "copy").read_bytes() == path.read_bytes()
+    shards = lodtool.split(path, tmp_path / "parts", parts=3)
+    assert [one for shard in shards for one in reference.read(shard)] == [*records, bad]
+
+    data = bytearray(path.read_bytes())
+    data[-100_000] ^= 1
+    path.write_bytes(data)
+    assert lodtool.validate(path, quick=True)[0].totals == {"checksum": 1}
+    with pytest.raises(lodtool.DataError, match="checksum"):
+        lodtool.merge(path, tmp_path / "bad")
+    with pytest.raises(lodtool.DataError, match="checksum"):
+        lodtool.split(path, tmp_path / "bad", parts=3)
+    assert not (tmp_path / "bad").exists()
