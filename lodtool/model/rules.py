@@ -1,6 +1,7 @@
 """CheckLoD and CheckAbsLoD on many LoDs at once.
 
-This says only which rule each LoD breaks first; `model.lod.faults` says how.
+This says only which rule each LoD breaks first; `model.lod.faults` says how. The arrays may be
+NumPy's or CuPy's, so every new array is made like a given one, with calls that both libraries have.
 """
 
 from itertools import pairwise
@@ -36,10 +37,10 @@ def first_faults(levels: list[Level], heights: Ints, absolute: bool = False) -> 
         blame(sequences[-1] < 1, _SHORT)
         if not len(offsets):
             return verdicts
-        # Clipping only ever affects LoDs that are already blamed.
-        blame(offsets.take(firsts, mode="clip") != 0, _START)
-        ends.append(offsets.take(lasts, mode="clip"))
-        falls = np.zeros_like(offsets, dtype=bool, shape=len(offsets) + 1)
+        # Only a LoD that is already blamed can have a first past the end, or a last of -1.
+        blame(offsets.take(np.minimum(firsts, len(offsets) - 1)) != 0, _START)
+        ends.append(offsets.take(lasts))
+        falls = np.zeros_like(offsets, dtype=bool, shape=(len(offsets) + 1,))
         falls[1:-1] = offsets[1:] < offsets[:-1]
         falls[firsts] = False
         if np.count_nonzero(falls):
