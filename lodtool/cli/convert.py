@@ -4,6 +4,7 @@ import click
 
 import lodtool
 from lodtool.cli import options
+from lodtool.cli.doctor import device_option
 
 _FORMATS = "recordio parquet arrow jsonl npz safetensors pdiparams pdparams varmsg"
 
@@ -38,6 +39,7 @@ _FORMATS = "recordio parquet arrow jsonl npz safetensors pdiparams pdparams varm
     help="Name weights as the program or as the state_dict does.",
 )
 @options.layout
+@device_option
 @options.common
 def command(**given: Any) -> None:
     """Convert datasets and weights between formats.

@@ -3,10 +3,12 @@
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
+from functools import partial
 from typing import Any, Unpack
 
 import numpy as np
 
+from lodtool.device.places import open_place
 from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.batch import Batch, BlockBatch
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
@@ -14,13 +16,15 @@ from lodtool.formats.reader import Done
 from lodtool.formats.sink import TARGETS, SinkOptions
 from lodtool.model import casts, lod
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import DType
+from lodtool.model.dtypes import Array, DType
 from lodtool.model.rules import Level
 from lodtool.ops.merge import Copied
 
+Cast = Callable[[Array, DType, DType], tuple[Array, Array]]
 
-def _cast(column: Column, new: DType) -> Column:
-    values, lost = casts.cast(column.values, column.dtype, new)
+
+def _cast(column: Column, new: DType, cast: Cast) -> Column:
+    values, lost = cast(column.values, column.dtype, new)
     if lost.any():
         at = int(lost.argmax())
         record = int(np.searchsorted(column.bounds, at, "right")) - 1
@@ -43,23 +47,27 @@ def _from_absolute(column: Column) -> Column:
 
 @dataclass
 class _Job:
-    casts: dict[DType, DType]
+    changes: dict[DType, DType]
     from_abs: bool
     then: Callable[[Batch], Any]
+    cast: Cast = casts.cast
 
     def __call__(self, batch: Batch) -> Any:
-        if self.casts or self.from_abs:
-            batch = BlockBatch(batch.place, [self._change(block) for block in batch.blocks()])
+        # A GPU may have cast the batch as it decoded it.
+        changes = {} if getattr(batch, "is_cast", False) else self.changes
+        if changes or self.from_abs:
+            blocks = [self._change(block, changes) for block in batch.blocks()]
+            batch = BlockBatch(batch.place, blocks)
         return self.then(batch)
 
-    def _change(self, block: Block) -> Block:
+    def _change(self, block: Block, changes: dict[DType, DType]) -> Block:
         columns = {}
         for name, column in block.columns.items():
             try:
                 if self.from_abs and len(column.levels) > 1:
                     column = _from_absolute(column)
-                if column.dtype in self.casts:
-                    column = _cast(column, self.casts[column.dtype])
+                if column.dtype in changes:
+                    column = _cast(column, changes[column.dtype], self.cast)
             except DataError as error:
                 error.location = block.location(error.location.record, name).within(error.location)
                 raise
@@ -90,12 +98,14 @@ def convert(
     dialect: str | None = None,
     compression: str | None = None,
     force: bool = False,
+    device: str = "cpu",
     **settings: Unpack[Settings],
 ) -> Copied:
     """Write the inputs in the format that `to`, or else the output's extension, names.
 
     Each of `cast` reads like `"float32:float16"`. `from_abs` makes absolute LoDs relative.
     `batch_size` rows of another tool's table, or samples of JSON Lines, make a record.
+    With a `device` such as `"cuda:0"`, that GPU decodes and casts; the bytes written are the same.
     """
     to = choose_format(output, to)
     sink_type, chosen = TARGETS[to].load(), SinkOptions(rows, keys, dialect, compression)
@@ -103,7 +113,7 @@ def convert(
         if value is not None and option not in sink_type.options:
             raise UsageError(f"--{option} does not apply to {to}")
     changes = dict(map(casts.parse_cast, [cast] if isinstance(cast, str) else cast))
-    total = 0
+    gpu, total = open_place(device), 0
 
     def counted(results: Iterator[Done[Any]]) -> Iterator[Done[Any]]:
         nonlocal total
@@ -115,5 +125,12 @@ def convert(
         sink = sink_type(inputs, chosen)
         with inputs.guard().open(output, force, sink.text, sink.unfinished) as out:
             job, plan = _Job(changes, from_abs, sink.job()), inputs.plan(sink.span, records)
+            if gpu:
+                from lodtool.device.values import cast_from_host
+                from lodtool.formats.screen import Decoder
+
+                job.cast = partial(cast_from_host, gpu)
+                as_is = to == "recordio" and not changes
+                plan = Decoder(gpu, "records" if as_is else "columns", changes).plan(inputs, plan)
             sink.write(counted(inputs.map(job, plan, threads=sink.threads)), out)
         return Copied(total, out.size)

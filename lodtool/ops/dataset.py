@@ -3,20 +3,21 @@
 import operator
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import accumulate
 from typing import TYPE_CHECKING, Self, SupportsIndex, Unpack, overload
 
+from lodtool.device.places import open_place
 from lodtool.errors import LodError
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Paths, Settings
 from lodtool.model.column import Block
-from lodtool.model.tensor import LoDTensor
+from lodtool.model.selected_rows import Variable
 
 if TYPE_CHECKING:
     from lodtool.ops.samples import Samples
 
-Record = tuple[LoDTensor, ...]
+Record = tuple[Variable, ...]
 
 
 class OutOfRange(LodError, IndexError):
@@ -40,13 +41,25 @@ def loaded_blocks(batch: Batch) -> list[Block]:
     return blocks
 
 
+def _uploaded_blocks(place: str, batch: Batch) -> list[Block]:
+    from lodtool.device.transfer import ensure_at
+
+    blocks = batch.blocks()
+    for block in blocks:
+        for column in block.columns.values():
+            column.source = ensure_at(column.values, place)
+    return blocks
+
+
 class Dataset:
     """Records by number or in order. Each is a tuple of tensors in aligned, writable memory.
 
-    It holds no file open, so it can be pickled, or used from forked workers.
+    It holds no file open, so it can be pickled, or used from forked workers. With a GPU as its
+    `device`, indexing, iteration and `blocks` give tensors whose values are there.
     """
 
-    def __init__(self, inputs: Inputs) -> None:
+    def __init__(self, inputs: Inputs, device: str = "cpu") -> None:
+        self.device = device
         self._inputs = inputs
         self._fields = inputs.fields
 
@@ -74,11 +87,22 @@ class Dataset:
         if isinstance(index, slice):
             return [self[number] for number in range(len(self))[index]]
         reader, number = locate(self._starts, index, "record")
-        return tuple(self._inputs.readers[reader].tensors(number, self._fields).values())
+        record = self._inputs.readers[reader].tensors(number, self._fields)
+        if self.device != "cpu":
+            from lodtool.device.transfer import broadcast
+
+            (record,) = broadcast(record, [self.device])
+        return tuple(record.values())
 
     def blocks(self) -> Iterator[Block]:
         """The records in order, as columns of a few MiB."""
-        for done in self._inputs.map(loaded_blocks, threads=True, again=True):
+        job, plan = loaded_blocks, self._inputs.plan()
+        if gpu := open_place(self.device):
+            from lodtool.formats.screen import Decoder
+
+            job = partial(_uploaded_blocks, self.device)
+            plan = Decoder(gpu, "device columns").plan(self._inputs, plan)
+        for done in self._inputs.map(job, plan, threads=True, again=True):
             yield from done.value
 
     def __iter__(self) -> Iterator[Record]:
@@ -121,7 +145,12 @@ def open(
     *,
     fields: Sequence[str] | None = None,
     batch_size: int | None = None,
+    device: str = "cpu",
     **settings: Unpack[Settings],
 ) -> Dataset:
-    """Open files, folders or globs of any readable format as one dataset."""
-    return Dataset(Inputs(paths, fields=fields, batch_size=batch_size, **settings))
+    """Open files, folders or globs of any readable format as one dataset.
+
+    With a `device` such as `"cuda:0"`, records are decoded on that GPU and their values stay there.
+    """
+    open_place(device)
+    return Dataset(Inputs(paths, fields=fields, batch_size=batch_size, **settings), device)

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field, replace
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack
 
+from lodtool.device.places import open_place
 from lodtool.errors import DataError, Finding, Location, UsageError
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Paths, Plan, Settings, raise_error
@@ -125,23 +126,30 @@ def validate(
     container: bool = False,
     strict: bool = False,
     allow_empty: bool = False,
+    device: str = "cpu",
     **settings: Unpack[Settings],
 ) -> list[Report]:
     """Check every checksum, frame, tensor header and LoD. Returns one report an input.
 
     `absolute` applies CheckAbsLoD in place of CheckLoD; `finite` makes NaN and Inf errors; `quick`
     checks only chunk headers and chunk checksums; `container` leaves the records unparsed; `strict`
-    lets warnings fail.
+    lets warnings fail. With a `device` such as `"cuda:0"`, that GPU does the bulk of the work.
     """
     if (quick or container) and (absolute or finite):
         raise UsageError("--abs and --finite look into tensors, which --quick and --container skip")
     job = _Check(absolute, finite, container or quick)
+    gpu = open_place(device)
     if not job.container:
         import_module("lodtool.ops.checks")  # Once here, not once in each forked worker.
     with Inputs(paths, **settings) as inputs:
         tallies = {reader: _Tally(reader.source.name) for reader in inputs.readers}
         first: list[Schema] = []
-        for reader, event in inputs.events(job, _plan(inputs, quick), threads=quick):
+        plan = _plan(inputs, quick)
+        if gpu:
+            from lodtool.formats.screen import Checker
+
+            plan = Checker(gpu, quick, container, absolute, finite).plan(inputs, plan)
+        for reader, event in inputs.events(job, plan, threads=quick):
             tally = tallies[reader]
             if isinstance(event, Done):
                 tally.report.records += event.place.count
