@@ -1,0 +1,1 @@
+"""A stand-in for a GPU: the shipped kernels on the host, behind a strict imitation of CuPy."""
