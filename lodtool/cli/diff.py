@@ -56,8 +56,9 @@ def command(as_json: bool, **given: Any) -> int:
 
 def _show(result: Comparison) -> None:
     unit = result.by.removesuffix("s")
+    variables = result.model and result.by == "records" and result.counts == (1, 1)
     for difference in result.differences:
-        terminal.say(difference.describe(unit))
+        terminal.say(difference.describe(None if variables else unit))
     if result.fields:
         if result.differences:
             terminal.say()
@@ -66,12 +67,20 @@ def _show(result: Comparison) -> None:
             for name, f in result.fields.items()
         ]
         headers = ["field", f">{result.by}", ">values", ">max abs error", ">max rel error"]
+        if variables:
+            headers, rows = ["variable", *headers[2:]], [row[:1] + row[2:] for row in rows]
         terminal.console().print(terminal.table(headers, rows))
         terminal.say()
     a, b = result.counts
     if result.equal:
         within = ", within the tolerance" if result.fields else ""
-        terminal.say(plural(a, unit) + within, "same:", "green")
+        terminal.say(
+            ("every variable" if variables else plural(a, unit)) + within, "same:", "green"
+        )
+        return
+    if variables:
+        differing = sum(bool(totals.differing) for totals in result.fields.values())
+        terminal.say(plural(differing, "variable"), "different:", "red")
         return
     found = [f"{result.differing:,} of {plural(min(a, b), unit)}"] if result.differing else []
     if a != b:

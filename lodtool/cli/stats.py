@@ -12,7 +12,7 @@ from lodtool.errors import plural
 if TYPE_CHECKING:
     from lodtool.ops.stats import FieldStats, Stats
 
-# With more LoD levels than this in all, their table has to do without the histograms.
+# Of lengths, and of classes. More would push the tables off the screen.
 _MOST_HISTOGRAMS = 6
 _MOST_BARS = 12
 _BAR_CELLS = 40
@@ -46,11 +46,14 @@ def command(as_json: bool, **given: Any) -> None:
     if stats.fields:
         _show_fields(stats)
         _show_levels(stats.fields)
-    for field in stats.fields:
-        if field.classes:
-            terminal.say()
-            terminal.say(field.classes_title(_MOST_BARS))
-            _draw(field.commonest(_MOST_BARS), field.classes.total())
+    labels = [field for field in stats.fields if field.classes]
+    for field in labels[:_MOST_HISTOGRAMS]:
+        terminal.say()
+        terminal.say(field.classes_title(_MOST_BARS))
+        _draw(field.commonest(_MOST_BARS), field.values.count)
+    if (more := len(labels) - _MOST_HISTOGRAMS) > 0:
+        terminal.say()
+        terminal.say(f"--label NAME draws the classes of {plural(more, 'more field')}")
 
 
 def _print(headers: list[str], rows: list[list[Any]]) -> None:
@@ -66,7 +69,8 @@ def _print(headers: list[str], rows: list[list[Any]]) -> None:
 def _number(value: float | None) -> str:
     if value is None:
         return "-"
-    return str(value) if isinstance(value, int) and abs(value) < 10**9 else f"{value:.3g}"
+    whole = abs(value) < 10**9 if isinstance(value, int) else 999 < abs(value) < 10**6
+    return f"{value:.0f}" if whole else f"{value:.3g}"
 
 
 def _percent(part: float, whole: float = 1) -> str:

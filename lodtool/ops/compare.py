@@ -6,7 +6,6 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,12 +21,13 @@ from lodtool.model.summaries import computable
 _STEP = 1 << 18
 
 
-class Rules(NamedTuple):
+@dataclass
+class Rules:
     atol: float
     rtol: float
     ignore_dtype: bool
     limit: int
-    """How many differences to word."""
+    """How many differences to word. It falls to 0 once enough are known."""
     model: bool = False
 
 
@@ -43,8 +43,10 @@ class Difference:
     message: str
     position: list[int] | None = None
 
-    def describe(self, unit: str) -> str:
+    def describe(self, unit: str | None) -> str:
+        """Without a `unit`, the field alone is the place, as in a model."""
         place = f"{unit} {self.index}" + (f", field {self.field}" if self.field else "")
+        place = place if unit else str(self.field)
         return f"{place}{f', at {self.position}' if self.position else ''}: {self.message}"
 
 
@@ -211,7 +213,7 @@ class _Field:
             # Each record's first is found by a search a record, since nearly all may differ.
             firsts = np.searchsorted(at, a.bounds - start)
             inside = np.flatnonzero(np.diff(firsts))
-            fresh = inside[~self.differs[records[inside]]][: rules.limit - worded]
+            fresh = inside[~self.differs[records[inside]]][: max(rules.limit - worded, 0)]
             for record in fresh.tolist():
                 place = start + int(at[firsts[record]])
                 position = np.unravel_index(place - a.bounds[record], a.dims[record].tolist())

@@ -164,7 +164,7 @@ class _Batcher:
 
 def _tasks(inputs: Inputs, job: _Filter, batcher: _Batcher, drop_last: bool) -> Iterator[_Task]:
     kind, result = None, batcher.result
-    for done in hand_over(inputs, job, LARGE_SPAN):
+    for _, done in hand_over(inputs, job, inputs.plan(LARGE_SPAN)):
         for kept in done.value:
             kind = kind or kept.samples.kind
             kind.require(kept.samples.kind, done.place.resolve(Location(record=kept.record)))

@@ -113,7 +113,8 @@ def _encode(layout: Layout, task: _Task) -> list[Stored]:
         copy_ranges(source, starts, data, bounds[at : at + len(sizes)], sizes)
         at += len(sizes)
     records = Records(data.data, bounds.tolist())
-    if task.kind and (task.counts != 1).any() | any(f.levels > 1 for f in task.kind.schema):
+    # Records of one sample are ready as they are, unless an inner LoD level may have no sequence.
+    if task.kind and ((task.counts != 1).any() or any(f.levels > 1 for f in task.kind.schema)):
         blocks = RecordBatch(Place("", 0, at), records).blocks()
         samples = Samples.unchecked(blocks[0]) if blocks else Samples.none(task.kind)
         records = Samples(task.kind, samples.tensors).encode(task.counts, task.first)
@@ -174,7 +175,7 @@ class _Shuffle:
         # NumPy promises to keep a bit generator's stream, but not that of a Generator's methods.
         random = np.random.PCG64(seed)
         job = _read_samples if by == "samples" else _read_records
-        for done in hand_over(self.inputs, job, SMALL_SPAN):
+        for _, done in hand_over(self.inputs, job, self.inputs.plan(SMALL_SPAN), by == "samples"):
             for record, kind, counts, items in done.value:
                 self.kind = self.kind or kind
                 if self.kind and kind:

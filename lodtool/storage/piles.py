@@ -2,7 +2,7 @@
 
 The keys' top byte deals the strings onto 256 piles, which move to files when memory is full. Random
 keys make the piles even, so each is then sorted in memory; one that is still too large is dealt
-again by the next byte. Each byte is thus written and read once for every factor of 256.
+again by the next bits. Each byte is thus written and read once for every factor of 256.
 """
 
 from __future__ import annotations
@@ -30,6 +30,7 @@ _ENTRY = np.dtype([("key", "<u8"), ("size", "<i8")])
 _SORTING_BYTES = 64
 # Once piles are on disk, holding more than this only makes the writes larger than they need be.
 _BUFFER_BYTES = 32 << 20
+_MOST_BITS = 8
 _SPILL = "hold the shuffle's data (see --temp-dir and --memory)"
 
 
@@ -50,9 +51,9 @@ class Packet(NamedTuple):
     data: bytes
 
 
-def deal(strings: Strings, keys: Array, depth: int = 0) -> list[Packet]:
-    """Divide strings by byte `depth` of their keys, keeping their order."""
-    piles = (keys >> np.uint64(56 - 8 * depth)).astype(np.uint8)
+def deal(strings: Strings, keys: Array, used: int = 0, bits: int = _MOST_BITS) -> list[Packet]:
+    """Divide strings by the `bits` of their keys after the `used` ones, keeping their order."""
+    piles = (keys << np.uint64(used) >> np.uint64(64 - bits)).astype(np.uint8)
     order = np.argsort(piles, kind="stable")
     strings = strings.pick(order)
     entries = np.empty(len(keys), _ENTRY)
@@ -105,15 +106,15 @@ class _Pile:
 class Piles:
     """Stays within `memory` bytes, if the caller keeps no more than the last two sorted piles."""
 
-    def __init__(self, memory: int, temp_dir: str | None, depth: int = 0) -> None:
+    def __init__(self, memory: int, temp_dir: str | None, used: int = _MOST_BITS) -> None:
         self.bytes = 0
         self.spilled = 0
         """The bytes written to files."""
         self._memory = memory
         self._temp_dir = temp_dir
-        self._depth = depth
+        self._used = used
         self._piles: dict[int, _Pile] = defaultdict(_Pile)
-        self._room = memory // 2 if not depth else min(memory // 16, _BUFFER_BYTES)
+        self._room = memory // 2 if used == _MOST_BITS else min(memory // 16, _BUFFER_BYTES)
         self._held = 0
         self._folder: str | None = None
 
@@ -142,8 +143,8 @@ class Piles:
             for number, pile in self._piles.items():
                 if pile.held:
                     pile.path = os.path.join(self._folder, str(number))
-                    with open(pile.path, "ab") as file:
-                        self.spilled += file.write(b"".join(pile.held))
+                    with open(pile.path, "ab", buffering=1 << 18) as file:
+                        self.spilled += sum(map(file.write, pile.held))
                     pile.held = []
         self._held, self._room = 0, min(self._room, _BUFFER_BYTES)
 
@@ -154,11 +155,12 @@ class Piles:
         done = 0
         for number in sorted(self._piles):
             pile = self._piles.pop(number)
-            large = pile.bytes + pile.strings * _SORTING_BYTES > self._memory // 10
-            if large and pile.strings > 1 and self._depth < 7:
-                with Piles(self._memory, self._temp_dir, self._depth + 1) as finer:
+            times_over = (pile.bytes + pile.strings * _SORTING_BYTES) * 10 // self._memory
+            if times_over and pile.strings > 1 and self._used < 64:
+                bits = min(times_over.bit_length() + 1, _MOST_BITS, 64 - self._used)
+                with Piles(self._memory, self._temp_dir, self._used + bits) as finer:
                     for packets in self._read(pile, min(self._memory // 32, _BUFFER_BYTES // 4)):
-                        finer.add(deal(*_unpack(packets), self._depth + 1))
+                        finer.add(deal(*_unpack(packets), self._used, bits))
                     yield from finer.in_order()
                     self.spilled += finer.spilled
             else:
