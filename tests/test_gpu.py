@@ -336,8 +336,8 @@ def test_copies_on_a_device_are_independent_and_can_be_written(gpu, tmp_path):
     assert first["w"] != again and second == variables() and again == variables()["w"]
     assert repr(again) == repr(variables()["w"])
     with lodtool.Writer(tmp_path / "a.recordio") as out:
-        out.write([again])
-    expected = reference.record(variables()["w"])
+        out.write([again, LoDTensor(again.data, [[0, 5]])])
+    expected = reference.record(variables()["w"], LoDTensor(variables()["w"].data, [[0, 5]]))
     assert reference.read(tmp_path / "a.recordio") == [expected]
 
 

@@ -12,7 +12,7 @@ from lodtool.formats.inputs import Plan
 from lodtool.formats.reader import Reader, Span
 from lodtool.storage.spans import Part, Run
 from lodtool.storage.stored import Slice, StoredRun
-from lodtool.wire.chunks import Chunk
+from lodtool.wire.chunks import Chunk, each_chunk
 
 # Each reading thread holds one span in pinned memory.
 MOST_READERS = 16
@@ -89,7 +89,7 @@ def _load(gpu: Gpu, stored: DeviceArray, unit: Unit, piece: Run | Part | Slice) 
     with gpu.active(), gpu.staged(target) as pinned, piece.source.open() as handle:
         handle.read_into(_start(piece), pinned.data)
         if isinstance(piece, Run):
-            unit.chunks = [chunk for chunk, _ in piece.chunks(pinned.data)]
+            unit.chunks = [chunk for chunk, _ in each_chunk(pinned.data, piece.first)]
 
 
 def _begin(gpu: Gpu, pool: ThreadPoolExecutor, units: list[Unit]) -> Haul:
