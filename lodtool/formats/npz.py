@@ -19,6 +19,7 @@ from numpy.lib import format as npy
 from lodtool.errors import DataError, Location
 from lodtool.formats.arrays_in import Incoming, Listing, noted_dtype, parse_note
 from lodtool.formats.arrays_out import ArraysSink, Outgoing, plain, refusal
+from lodtool.formats.outlet import Outlet
 from lodtool.formats.variables import Load, Stretch, refuse_foreign
 from lodtool.model import dtypes
 from lodtool.model.dtypes import Array, DType
@@ -88,6 +89,8 @@ def _header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype[Any]]:
 
 
 def _describe(source: Source, info: zipfile.ZipInfo) -> Incoming:
+    if info.header_offset < 0:
+        raise ValueError(f"{info.filename} starts before the file does")
     lengths = _LOCAL_HEADER.unpack(source.peek(info.header_offset, _LOCAL_HEADER.size))
     member = _Member(source, info, info.header_offset + _LOCAL_HEADER.size + sum(lengths))
     stored, end = info.compress_type == zipfile.ZIP_STORED, member.start + info.compress_size
@@ -126,22 +129,10 @@ def list_arrays(source: Source) -> Listing:
     return arrays
 
 
-class _Forward(io.RawIOBase):
-    """An output as the file that zipfile wants."""
-
-    def __init__(self, out: Output) -> None:
-        self.out: Output | None = out
-
-    def write(self, data: Any) -> int:
-        if self.out:
-            self.out.write(data)
-        return len(data)
-
-
 class NpzSink(ArraysSink):
     def write_arrays(self, arrays: list[Outgoing], out: Output) -> None:
         members = [_member(array) for array in arrays]
-        file = _Forward(out)
+        file = Outlet(out)
         with zipfile.ZipFile(cast(IO[bytes], file), "w") as archive:
             try:
                 for array, (info, header) in zip(arrays, members, strict=True):

@@ -9,11 +9,15 @@ from lodtool.formats.variables import Model, ModelReader, Slot, refuse_foreign
 from lodtool.formats.weights import gather
 from lodtool.model.column import Block
 from lodtool.storage.outputs import Output
-from lodtool.wire.varmsg import from_message, to_message
+from lodtool.wire.varmsg import Routing, from_message, routing_of, to_message
 
 
 class MessageReader(ModelReader):
     format = "varmsg"
+
+    @property
+    def routing(self) -> Routing:
+        return routing_of(self.source.peek(0, self.size))
 
     def _parse(self) -> Model:
         try:
@@ -32,7 +36,9 @@ class MessageSink(ModelSink):
                 f"a .varmsg holds one variable, not {len(others) + 1:,}: pick it with --fields"
             )
             raise DataError(message, location=weight.where._replace(field=None))
+        reader = next(r for r in self.inputs.readers if r.source.name == weight.where.path)
+        routing = reader.routing if isinstance(reader, MessageReader) else Routing()
         try:
-            out.write(to_message(weight.name, weight.column.tensors()[0]))
+            out.write(to_message(weight.name, weight.column.tensors()[0], **routing))
         except DataError as error:
             raise DataError(error.message, error.rule, weight.where) from None
