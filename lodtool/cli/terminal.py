@@ -47,10 +47,10 @@ def note(text: object) -> None:
     say(text, err=True)
 
 
-def say_json(value: Any) -> None:
+def say_json(value: Any, err: bool = False) -> None:
     import json
 
-    click.echo(json.dumps(value, allow_nan=False))
+    click.echo(json.dumps(value, allow_nan=False), err=err)
 
 
 def size(count: float) -> str:

@@ -37,13 +37,10 @@ class Cutter:
 
     def _break_up(self) -> None:
         """Turn the next piece into single chunks, or if it is one, into records."""
-        data, at, singles = memoryview(self._queue.popleft().data), 0, []
-        while at < len(data):
-            chunk = chunks.parse_header(data, at, at, 0, 0)
-            singles.append(Stored(data[at : chunk.stop], chunk.records))
-            at = chunk.stop
+        data = memoryview(self._queue.popleft().data)
+        singles = [Stored(data[c.offset : c.stop], c.records) for c, _ in chunks.each_chunk(data)]
         if len(singles) == 1:
-            self._open = chunks.decode_chunk(data)
+            self._open = chunks.decode_chunks(data)
         else:
             self._queue.extendleft(reversed(singles))
 

@@ -16,6 +16,7 @@ from lodtool.storage.outputs import Guard
 from lodtool.storage.workers import Workers
 
 T = TypeVar("T")
+Task = TypeVar("Task")
 Path = str | os.PathLike[str]
 Paths = Path | Iterable[Path]
 Plan = Iterable[tuple[Reader, Span]]
@@ -112,6 +113,14 @@ class Inputs:
         from_end = min(records.start or 0, records.stop or 0) < 0
         return (range(self.count()) if from_end else EVERYTHING)[records]
 
+    def work(
+        self, function: Callable[[Task], T], tasks: Iterable[Task], threads: bool = False
+    ) -> Iterator[tuple[Task, T]]:
+        """`Workers.map`, which closing the inputs stops."""
+        results = self.workers.map(function, tasks, threads)
+        self._running.add(results)
+        return results
+
     def events(
         self,
         job: Callable[[Batch], Any],
@@ -127,10 +136,9 @@ class Inputs:
         run = partial(run_span, job, self.fields)
         owners: deque[Reader] = deque()
         threads = threads or any(reader.threads for reader in self.readers)
-        results = self.workers.map(partial(_run_task, run), _tasks(plan, owners), threads)
+        results = self.work(partial(_run_task, run), _tasks(plan, owners), threads)
         sizes = [source.size for reader in self.readers for source in reader.sources]
         done, total = 0, None if None in sizes else sum(filter(None, sizes))
-        self._running.add(results)
         for task, outcomes in results:
             for span, outcome in zip(task, outcomes, strict=True):
                 reader = owners.popleft()

@@ -14,7 +14,7 @@ from lodtool.storage.spans import Place
 from lodtool.storage.workers import Workers
 
 if TYPE_CHECKING:
-    from lodtool.model.tensor import LoDTensor
+    from lodtool.model.selected_rows import Variable
 
 T = TypeVar("T")
 # Stored bytes a span, for jobs whose results are as large as the data, and for those that sum up.
@@ -165,7 +165,7 @@ class Reader(ABC):
     def record(self, number: int) -> Batch:
         """A batch of just that record."""
 
-    def tensors(self, number: int, fields: Fields) -> dict[str, LoDTensor]:
+    def tensors(self, number: int, fields: Fields) -> dict[str, Variable]:
         """That record's tensors, in memory of their own."""
         batch = self.record(number)
         batch.fields = fields

@@ -106,11 +106,11 @@ class _Tally:
 
     def finish(self, allow_empty: bool, strict: bool) -> Report:
         report = self.report
-        if self.may_be_container and report.totals["tensor"]:
+        if self.may_be_container and report.records and report.totals["tensor"]:
             report.checked = "container"
             report.findings = [f for f in report.findings if f.rule != "tensor"]
             del report.totals["tensor"]
-        if not (report.records or allow_empty or self.errors):
+        if not (report.records or allow_empty or self.errors or report.totals["tensor"]):
             message = "there are no records, as after a failed copy; --allow-empty accepts that"
             self.add(Finding("empty", message))
         report.valid = not (self.errors or report.totals["tensor"] or (strict and report.totals))

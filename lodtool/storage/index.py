@@ -6,6 +6,7 @@ from contextlib import suppress
 from lodtool.errors import DataError, Finding, Location, plural
 from lodtool.storage.sources import Handle, Source
 from lodtool.wire import chunks, foreign
+from lodtool.wire.blocks import find_each
 from lodtool.wire.chunks import HEADER_BYTES, MAGIC, PEEK_BYTES, Chunk
 from lodtool.wire.window import thread_window
 
@@ -110,15 +111,15 @@ def verify_chunk(handle: Handle, chunk: Chunk) -> None:
     raise chunks.checksum_fault(chunk, found[0])
 
 
-def find_all(source: Source, handle: Handle, needle: bytes, start: int) -> Iterator[int]:
-    """Every position of `needle` from `start` on."""
+def find_all(
+    source: Source, handle: Handle, needles: tuple[bytes, ...], start: int
+) -> Iterator[int]:
+    """Every position of one of the `needles` from `start` on."""
     step = 1 << 14
-    while (size := source.reach(start + step + len(needle) - 1) - start) >= len(needle):
+    while (size := source.reach(start + step + max(map(len, needles))) - start) > 0:
         data = bytes(handle.read(start, size))
-        at = data.find(needle)
-        while at >= 0:
-            yield start + at
-            at = data.find(needle, at + 1)
+        found = sorted(at for needle in needles for at in find_each(data, needle) if at < step)
+        yield from (start + at for at in found)
         start, step = start + step, min(2 * step, READ_BYTES)
 
 
@@ -135,7 +136,7 @@ class ChunkSearch:
 
     def after(self, start: int) -> int:
         """The first offset from `start` on where a chunk begins, or the file's size."""
-        for offset in find_all(self.source, self.handle, MAGIC, start):
+        for offset in find_all(self.source, self.handle, (MAGIC,), start):
             if self.is_chunk(offset):
                 return offset
         return self.source.reach(1 << 62)

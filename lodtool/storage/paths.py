@@ -75,6 +75,11 @@ def split(path: str) -> tuple[str, str]:
     return os.path.split(path)
 
 
+def is_same(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
+    """Whether two names, of files that need not exist, lead to one place."""
+    return len({p if is_url(p) else os.path.realpath(p) for p in map(localise, (one, other))}) == 1
+
+
 def move(old: str, new: str) -> None:
     if is_url(old):
         _store(old).move(new)

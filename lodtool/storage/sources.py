@@ -142,6 +142,20 @@ class FileSource(Source):
         return handle
 
 
+class MemorySource(Source, Handle):
+    name = path = "<memory>"
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+        self.size = len(data)
+
+    def open(self) -> AbstractContextManager[Handle]:
+        return nullcontext(self)
+
+    def read_into(self, offset: int, target: memoryview) -> None:
+        target[:] = self.data[offset : offset + len(target)]
+
+
 class PipeSource(Source, Handle):
     """A stream, pulled into temporary segment files only as far as someone has asked.
 

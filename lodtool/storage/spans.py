@@ -98,20 +98,11 @@ class Run:
     def size(self) -> int:
         return self.stop - self.first.offset
 
-    def chunks(self, stored: memoryview) -> Iterator[tuple[Chunk, memoryview]]:
-        """Each chunk and its payload, given the run's bytes."""
-        base, at = self.first.offset, 0
-        number, record = self.first.number, self.first.first_record
-        while at < len(stored):
-            chunk = chunks.parse_header(stored, at, base + at, number, record)
-            start = at + HEADER_BYTES
-            at, number, record = start + chunk.size, number + 1, record + chunk.records
-            yield chunk, stored[start:at]
-
     def read(self) -> Iterator[tuple[Place, Records] | Finding]:
         window, quirks = thread_window("inflated"), set[str]()
         place, bounds = None, [0]
-        for chunk, payload in self.chunks(read_stored(self.source, self.first.offset, self.stop)):
+        stored = read_stored(self.source, self.first.offset, self.stop)
+        for chunk, payload in chunks.each_chunk(stored, self.first):
             if place is None:
                 place = Place(self.source.name, chunk.first_record, 0, chunk.layout.dialect)
                 place.chunk, bounds, window.fill = chunk.number, [0], 0
@@ -181,7 +172,7 @@ class BlockFeed:
             # A block that starts before `safe` is all in hand.
             safe = end if end == self.chunk.stop else end - MAX_STORED
             if not self.base <= at < safe:
-                size = min(enough - window.fill, index.READ_BYTES) + MAX_STORED
+                size = min(enough - window.fill, index.READ_BYTES) + 3 * MAX_STORED
                 with self.source.open() as handle:
                     self.base, self.stored = at, handle.read(at, min(size, self.chunk.stop - at))
             elif self.chunk.layout.codec == "none":

@@ -12,6 +12,7 @@ from lodtool.storage.sources import Source
 from lodtool.storage.spans import Run, read_stored
 from lodtool.wire import chunks
 from lodtool.wire.chunks import HEADER_BYTES, Chunk
+from lodtool.wire.window import Window
 
 
 class Stored(NamedTuple):
@@ -44,12 +45,12 @@ class StoredRun:
     def read(self) -> Iterator[Stored | Finding]:
         source, base = self.run.source, self.run.first.offset
         stored, start, records = _read(source, base, self.run.stop, self.keep), 0, 0
-        for chunk, payload in self.run.chunks(stored):
+        for chunk, payload in chunks.each_chunk(stored, self.run.first):
             fault = None
             try:
                 chunks.verify(chunk, payload)
                 if not chunk.records:
-                    chunks.decode_chunk(stored[chunk.offset - base : chunk.stop - base])
+                    chunks.read_records(chunk, payload, Window(), set())
             except DataError as error:
                 fault = error.to_finding().within(index.locate(source, chunk))
             if fault or not chunk.records:

@@ -1,6 +1,7 @@
 """Fluid's Snappy stream: `snappy\\0`, then blocks that each stand alone and carry a checksum."""
 
 import struct
+from collections.abc import Iterator
 
 from cramjam import DecompressionError, snappy
 from fastcrc.crc32 import iscsi as crc32c
@@ -112,17 +113,23 @@ def measure_block(head: bytes | memoryview) -> tuple[int, int] | None:
     return (7 + size, inflated) if inflated <= size * MAX_RATIO else None
 
 
+def find_each(data: bytes, needle: bytes) -> Iterator[int]:
+    at = data.find(needle)
+    while at >= 0:
+        yield at
+        at = data.find(needle, at + 1)
+
+
+def full_block_openings(data: bytes) -> list[int]:
+    """Where a block of the usual size could start, ascending."""
+    # A block kept as it is gives its size in the header, and a compressed one in its varint.
+    packed = (at - BLOCK_HEADER.size for at in find_each(data, b"\x80\x80\x02"))
+    return sorted([*find_each(data, b"\x00\x80\x00"), *(at for at in packed if at >= 0)])
+
+
 def guess_block(stored: memoryview, stop: int) -> int | None:
     """Where a full-sized block seems to start, near the front of `stored` and before `stop`."""
-    head = bytes(stored[: BLOCK_BYTES + 20])
-    candidates = []
-    # A block kept as it is gives its size in the header, and a compressed one in its varint.
-    for mark, distance in ((b"\x00\x80\x00", 0), (b"\x80\x80\x02", 7)):
-        at = head.find(mark, distance)
-        while at >= 0:
-            candidates.append(at - distance)
-            at = head.find(mark, at + 1)
-    for start in sorted(candidates):
+    for start in full_block_openings(bytes(stored[: BLOCK_BYTES + 20])):
         at = start
         for _ in range(4):
             sizes = measure_block(stored[at : at + 12])

@@ -192,11 +192,23 @@ def read_records(chunk: Chunk, payload: memoryview, window: Window, quirks: set[
     return ends
 
 
-def decode_chunk(data: bytes | memoryview) -> Records:
-    """The records of one whole chunk."""
-    window, chunk = Window(), parse_header(data, 0, 0, 0, 0)
-    ends = read_records(chunk, memoryview(data)[HEADER_BYTES:], window, set())
-    return Records(window.data, [0, *ends])
+def each_chunk(data: memoryview, first: Chunk | None = None) -> Iterator[tuple[Chunk, memoryview]]:
+    """The header and payload of each of some whole chunks, numbered on from the `first`."""
+    base, number, record = (first.offset, first.number, first.first_record) if first else (0, 0, 0)
+    at = 0
+    while at < len(data):
+        chunk = parse_header(data, at, base + at, number, record)
+        start = at + HEADER_BYTES
+        at, number, record = start + chunk.size, number + 1, record + chunk.records
+        yield chunk, data[start:at]
+
+
+def decode_chunks(data: bytes | memoryview) -> Records:
+    """The records of some whole chunks."""
+    window, bounds = Window(), [0]
+    for chunk, payload in each_chunk(memoryview(data)):
+        bounds += read_records(chunk, payload, window, set())
+    return Records(window.data, bounds)
 
 
 def seal(layout: Layout, records: int, pieces: list[bytes | memoryview]) -> bytes:
