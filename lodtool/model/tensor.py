@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterable
 from itertools import pairwise
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import numpy.typing as npt
@@ -13,6 +15,15 @@ from lodtool.model import dtypes, lod
 from lodtool.model.dtypes import Array, Ints
 from lodtool.model.lod import Levels, as_levels
 from lodtool.model.ranges import as_bytes, take_ranges, to_offsets
+
+
+class Padded(NamedTuple):
+    """Sequences as one dense array."""
+
+    data: Array
+    """The samples, then the longest sequence of each level, then the dims of a row."""
+    lengths: Ints | tuple[Ints, ...]
+    """Those of a sole level. Otherwise a tuple with each level's, themselves padded with 0."""
 
 
 class LoDTensor:
@@ -27,8 +38,12 @@ class LoDTensor:
     lod: list[Ints]
 
     def __init__(self, data: npt.ArrayLike, lod: Levels = ()) -> None:
+        if isinstance(data, LoDTensor):
+            # Read as an array, it would lose its LoD without a word.
+            lod, data = as_levels(lod) or data.lod, data.data
+        on_gpu = hasattr(type(data), "__cuda_array_interface__") and hasattr(data, "get")
         try:
-            self.data = np.asarray(data)
+            self.data = cast(Array, data) if on_gpu else np.asarray(data)
         except ValueError as error:
             message = "the data is ragged: give it flat, with LoDTensor.from_lengths"
             raise DataError(message) from error
@@ -136,6 +151,39 @@ class LoDTensor:
             found = f"{plural(self.height, 'row')} by {plural(len(repeats), 'sequence')}"
             raise DataError(f"cannot expand {found}: each row needs one sequence")
         return self.wrap(np.repeat(self.data, repeats, axis=0), [a.copy() for a in arrays])
+
+    def to_padded(self, fill: Any = 0) -> Padded:
+        """Pad each level's sequences with `fill` to its longest. Returns that and the lengths."""
+        # A slice of only empty sequences has none at all in the levels below.
+        self.wrap(self.data, [a for a in self.lod if self.height or len(a) != 1]).require_valid()
+        if not self.lod:
+            return Padded(self.data, ())
+        if self.data.dtype.kind in "iu":
+            bounds = np.iinfo(self.data.dtype)
+            if not bounds.min <= fill <= bounds.max or fill % 1:
+                raise UsageError(f"{self.data.dtype} cannot hold the fill value {fill}")
+        shape, places, lengths = [self.samples], np.arange(self.samples), []
+        for offsets in self.lod:
+            counts = np.diff(offsets)
+            lengths.append(np.zeros(shape, np.int64))
+            lengths[-1].reshape(-1)[places] = counts
+            shape.append(int(counts.max(initial=0)))
+            places = np.repeat(places * shape[-1] - offsets[:-1], counts) + np.arange(offsets[-1])
+        row = self.data.shape[1:]
+        data = np.full_like(self.data, fill, order="C", shape=(math.prod(shape), *row))
+        data[places] = self.data
+        return Padded(data.reshape(*shape, *row), tuple(lengths) if lengths[1:] else lengths[0])
+
+    def __array__(self, dtype: npt.DTypeLike | None = None, copy: bool | None = None) -> Array:
+        """The rows, without the LoD."""
+        return np.array(self.data, dtype, copy=copy)
+
+    def __dlpack__(self, **options: Any) -> Any:
+        """Share the rows with PyTorch, Paddle, JAX or CuPy."""
+        return self.data.__dlpack__(**options)
+
+    def __dlpack_device__(self) -> tuple[int, int]:
+        return self.data.__dlpack_device__()
 
     def __eq__(self, other: object) -> bool:
         """Tensors are equal when they would be stored as the same bytes."""
