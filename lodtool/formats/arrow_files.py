@@ -40,6 +40,8 @@ class Piece(NamedTuple):
     """For each record with no samples that this piece tells of, the table's rows before it."""
     offset: int = 0
     """No byte before this one is needed for later pieces."""
+    size: int = 0
+    """About how many bytes the rows take in memory."""
 
 
 class _File(io.RawIOBase):
@@ -112,13 +114,15 @@ class TableFile(ABC):
     ) -> Iterator[Piece]:
         """These columns, from `row` on. `workers` may decode ahead."""
         with self._parsing():
-            for rows, first, empty, offset in self._batches(list(columns), row, workers):
+            for rows, first, empty, offset, _ in self._batches(list(columns), row, workers):
                 rows = rows.select(columns)
                 rows.validate(full=True)
-                step = _rows_a_piece(len(rows), rows.get_total_buffer_size())
+                size = rows.get_total_buffer_size()
+                step = _rows_a_piece(len(rows), size)
                 yield Piece(rows[:0], max(first, row), empty, offset)
                 for at in range(max(row - first, 0), len(rows), step):
-                    yield Piece(rows.slice(at, step), first + at, offset=offset)
+                    part = rows.slice(at, step)
+                    yield Piece(part, first + at, _NONE, offset, size * len(part) // len(rows))
 
     def stored_size(self, rows: int, decoded: int) -> int:
         """About how much of the file these rows are, for progress reports."""

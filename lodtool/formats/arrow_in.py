@@ -225,7 +225,7 @@ class TableReader(Reader):
                 empty = empty[due:]
             parts.append(piece.rows)
             edges.append(found)
-            size += piece.rows.nbytes + 16 * len(found)
+            size += piece.size + 16 * len(found)
             if not len(found) and size > 2 * limits.MAX_RECORD_BYTES:
                 raise self._unfit(f"the record at row {stop} is too large; see --batch-size")
             if size >= least and len(found) and len(joined := np.concatenate(edges)) > 1:
