@@ -139,8 +139,13 @@ def test_a_bad_absolute_lod_is_refused_as_validate_words_it(name, tmp_path):
 
 def test_both_from_the_command_line(tmp_path):
     source, target = CORPUS / "absolute" / "good.recordio", tmp_path / "b.parquet"
-    run("convert", source, "-o", target, code=1)
-    run("convert", source, "-o", target, "--from-abs", "--cast", "float32:float64")
-    with lodtool.open(source) as old, lodtool.open(target) as new:
-        for (before,), (after,) in zip(old, new, strict=True):
-            assert after == LoDTensor(before.data.astype(np.float64), lod.to_relative(before.lod))
+    command = "convert", source, "-o", target
+    run(*command, "--records", ":1", code=1)
+    assert "record 1, field f0: LoD level 1 has an empty" in run(*command, "--from-abs", code=1).err
+    with lodtool.open(source) as old:
+        (before,) = old[0]
+    run(*command, "--records", ":1", "--from-abs", "--cast", f"{before.data.dtype}:complex64")
+    with lodtool.open(target) as new:
+        assert new[:] == [
+            (LoDTensor(before.data.astype(np.complex64), lod.to_relative(before.lod)),)
+        ]
