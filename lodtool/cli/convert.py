@@ -4,7 +4,6 @@ import click
 
 import lodtool
 from lodtool.cli import options
-from lodtool.cli.doctor import device_option
 
 _FORMATS = "recordio parquet arrow jsonl npz safetensors pdiparams pdparams varmsg"
 
@@ -38,11 +37,15 @@ _FORMATS = "recordio parquet arrow jsonl npz safetensors pdiparams pdparams varm
     type=click.Choice(["variables", "structured"]),
     help="Name weights as the program or as the state_dict does.",
 )
+@options.flag("--resume", help="Skip the outputs that a folder already has.")
 @options.layout
-@device_option
+@options.device
+@options.scheduler
 @options.common
 def command(**given: Any) -> None:
     """Convert datasets and weights between formats.
+
+    If OUT is a folder, or ends in /, each input becomes one file in it.
 
     \b
     Examples:

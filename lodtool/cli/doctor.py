@@ -11,13 +11,6 @@ from lodtool.errors import plural
 if TYPE_CHECKING:
     from lodtool.ops.doctor import Diagnosis
 
-device_option = click.option(
-    "--device",
-    default="cpu",
-    metavar="cpu|cuda[:N]",
-    help="Where to do the bulk of the work. Default: cpu.",
-)
-
 
 @click.command("doctor")
 @options.flag("--compare", help="Run every GPU operation beside its CPU twin.")

@@ -72,6 +72,13 @@ layout = together(
         help="Default: the first input's, else snappy.",
     ),
 )
+device = click.option(
+    "--device",
+    default="cpu",
+    metavar="cpu|cuda[:N]",
+    help="Where to do the bulk of the work. Default: cpu.",
+)
+scheduler = click.option("--scheduler", metavar="ADDRESS", help="Run on this Dask cluster.")
 common = together(
     click.option("--names", metavar="A,B", help="Names for the fields, in place of f0, f1, ..."),
     click.option("-j", "--jobs", type=POSITIVE, metavar="N", help="Workers. Default: every core."),

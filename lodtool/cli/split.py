@@ -21,6 +21,7 @@ from lodtool.cli import options, terminal
 )
 @options.flag("-0", "--print0", help="End each path with NUL, for xargs -0.")
 @options.layout
+@options.scheduler
 @options.common
 def command(print0: bool, **given: Any) -> None:
     """Cut a dataset into shards, in order, and print their paths.

@@ -30,6 +30,7 @@ _BAR_CELLS = 40
 @options.fields
 @options.records
 @options.as_json
+@options.scheduler
 @options.common
 def command(as_json: bool, **given: Any) -> None:
     """Summarise the values, sequence lengths, padding and classes.

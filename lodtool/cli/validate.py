@@ -7,7 +7,6 @@ import click
 
 import lodtool
 from lodtool.cli import options, terminal
-from lodtool.cli.doctor import device_option
 from lodtool.errors import Finding, plural
 
 if TYPE_CHECKING:
@@ -31,7 +30,8 @@ _REPAIRABLE = {"magic", "truncated", "checksum", "compression", "framing"}
 @options.flag("--container", help="Check all but the records' contents.")
 @options.flag("--strict", help="Fail on warnings too.")
 @options.flag("--allow-empty", help="Accept an input with no records.")
-@device_option
+@options.device
+@options.scheduler
 @options.as_json
 @options.common
 def command(as_json: bool, **given: Any) -> int:

@@ -13,10 +13,12 @@ if TYPE_CHECKING:
     from lodtool.device.gpu import Gpu
 
 
-def open_place(place: str) -> Gpu | None:
+def open_place(place: str, scheduler: object = None) -> Gpu | None:
     """The GPU that `place` names, ready for work, or None for the CPU. It never falls back."""
     if place == "cpu":
         return None
+    if scheduler is not None:
+        raise UsageError("choose one of --device and --scheduler")
     found = re.fullmatch(r"cuda(?::([0-9]{1,4}))?", str(place))
     if not found:
         raise UsageError(f"{place!r} is not a device: choose cpu, cuda or cuda:N")

@@ -3,9 +3,7 @@
 pyarrow's own threads are not used: they would call into Python, and outlive a fork badly.
 """
 
-import io
 import mmap
-import os
 import tempfile
 from abc import ABC, abstractmethod
 from bisect import bisect_right
@@ -23,7 +21,7 @@ from lodtool.errors import DataError, Location
 from lodtool.formats.arrow_layout import EMPTY_KEY
 from lodtool.model.dtypes import Ints
 from lodtool.storage.paths import blaming
-from lodtool.storage.sources import Source
+from lodtool.storage.sources import Source, SourceFile
 from lodtool.storage.workers import Workers
 
 PIECE_BYTES = 4 << 20
@@ -44,27 +42,10 @@ class Piece(NamedTuple):
     """About how many bytes the rows take in memory."""
 
 
-class _File(io.RawIOBase):
-    """Holds nothing open, so a forked process may go on with a half-read table."""
-
+class _File(SourceFile):
     def __init__(self, source: Source, temp_dir: str | None) -> None:
-        self._source = source
+        super().__init__(source)
         self._temp_dir = temp_dir
-        self._position = 0
-
-    def readable(self) -> bool:
-        return True
-
-    def seekable(self) -> bool:
-        return True
-
-    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        if whence != os.SEEK_SET:
-            offset += self._position if whence == os.SEEK_CUR else self._source.reach(1 << 62)
-        if offset < 0:
-            raise ValueError("an offset is negative")
-        self._position = offset
-        return offset
 
     def read(self, size: int = -1) -> Any:
         start = self._position

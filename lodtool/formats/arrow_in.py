@@ -118,7 +118,6 @@ class _Starts:
 
 class TableReader(Reader):
     threads = True
-    temp_dir: str | None = None
 
     def __init__(self, source: Source, format: str) -> None:
         super().__init__(source)

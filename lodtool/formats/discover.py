@@ -65,15 +65,19 @@ class Discovery:
         self.stack = stack
         self.temp_dir = temp_dir
         self.notify = notify
+        self._latest: Source | None = None
 
     def source(self, path: str) -> Source:
         source = open_source(path, self.temp_dir)
         self.stack.callback(source.close)
+        if self._latest:
+            self._latest.precede(source)
+        self._latest = source
         return source
 
     def beside(self, path: str) -> Source | None:
         """A file that may lie beside an input, such as its program."""
-        return self.source(path) if paths.exists(path) and _is_file(path) else None
+        return self.source(path) if paths.exists(path) and paths.is_file(path) else None
 
     def readers(self, given: Iterable[str]) -> list[Reader]:
         # Nothing is read, least of all from a pipe, until every input is known to exist.
@@ -120,7 +124,7 @@ class Discovery:
 
     def _folder(self, folder: str) -> list[Reader]:
         where, names = Location(paths.redact(folder)), _visible(folder)
-        sources = {n: self.source(p) for n in names if _is_file(p := paths.join(folder, n))}
+        sources = {n: self.source(p) for n in names if paths.is_file(p := paths.join(folder, n))}
         formats = {name: detect(source, named=False) for name, source in sources.items()}
         if set(formats.values()) <= {None, "variables"}:
             # A slash in a variable's name makes subfolders.
@@ -163,13 +167,6 @@ def _visible(folder: str) -> list[str]:
     return [name for name in paths.list_folder(folder) if not name.startswith(".")]
 
 
-def _is_file(path: str) -> bool:
-    """A FIFO is not, since opening it would wait. A broken link is, so that it gets reported."""
-    if paths.is_url(path):
-        return not paths.is_folder(path)
-    return os.path.isfile(path) or not os.path.exists(path)
-
-
 def _nested(folder: str, names: list[str], above: set[str]) -> Iterator[str]:
     """The files in those of the `names` that are subfolders, except in other models' folders."""
     for name in names:
@@ -178,7 +175,7 @@ def _nested(folder: str, names: list[str], above: set[str]) -> Iterator[str]:
         if not paths.is_folder(path) or os.path.realpath(path) in map(os.path.realpath, above):
             continue
         if "__model__" not in (inner := _visible(path)):
-            files = dict.fromkeys(one for one in inner if _is_file(paths.join(path, one)))
+            files = dict.fromkeys(one for one in inner if paths.is_file(paths.join(path, one)))
             deeper = _nested(path, [one for one in inner if one not in files], above | {path})
             yield from (f"{name}/{one}" for one in (*files, *deeper))
 

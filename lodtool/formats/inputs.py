@@ -4,15 +4,19 @@ import os
 from collections import deque
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import ExitStack
+from copy import copy
 from functools import partial
+from operator import methodcaller
 from typing import Any, Self, TypedDict, TypeVar, Unpack
 from weakref import WeakSet
 
 from lodtool.errors import DataError, Finding, Location, UsageError
+from lodtool.extras import require
 from lodtool.formats.batch import Batch, Fields
 from lodtool.formats.discover import Discovery
 from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Failed, Reader, Span, run_span
 from lodtool.storage.outputs import Guard
+from lodtool.storage.sources import PipeSource
 from lodtool.storage.workers import Workers
 
 T = TypeVar("T")
@@ -46,6 +50,7 @@ class Inputs:
         *,
         fields: Sequence[str] | None = None,
         batch_size: int | None = None,
+        scheduler: Any = None,
         **settings: Unpack[Settings],
     ) -> None:
         if unknown := settings.keys() - Settings.__annotations__.keys():
@@ -63,9 +68,31 @@ class Inputs:
         with ExitStack() as stack:
             discovery = Discovery(stack, self.temp_dir, self.notify)
             self.readers = find(discovery, [os.fspath(path) for path in listed])
+            self._choose_workers(stack, settings.get("jobs"), scheduler)
             self._stack = stack.pop_all()
         for reader in self.readers:
             reader.keep, reader.batch_size = None if names else self.fields.keep, batch_size
+            reader.temp_dir = self.temp_dir
+
+    def _choose_workers(self, stack: ExitStack, jobs: int | None, scheduler: Any) -> None:
+        sources = [source for reader in self.readers for source in reader.sources]
+        if scheduler is not None:
+            if piped := [source.name for source in sources if isinstance(source, PipeSource)]:
+                raise UsageError(f"{piped[0]} is a stream, which a cluster's workers cannot reach")
+            require("dask", "--scheduler")
+            from lodtool.storage.cluster import Cluster
+
+            self.workers = Cluster(scheduler)
+            stack.callback(self.workers.close)
+        elif jobs is None and any(source.is_remote for source in sources):
+            # Most of their time goes in waiting.
+            self.workers = Workers(max(self.workers.jobs, 6))
+
+    def only(self, readers: list[Reader], jobs: int = 1) -> Self:
+        """Some of the inputs, as a dataset that can be sent to a worker."""
+        part = copy(self)
+        part.readers, part.workers = readers, Workers(jobs)
+        return part
 
     def __enter__(self) -> Self:
         return self
@@ -90,11 +117,34 @@ class Inputs:
         return Guard(source for reader in self.readers for source in reader.sources)
 
     def count(self) -> int:
-        return sum(reader.count() for reader in self.readers)
+        return sum(self.counts())
+
+    def total_bytes(self) -> int | None:
+        """None while a pipe has not ended."""
+        sizes = [source.size for reader in self.readers for source in reader.sources]
+        return None if None in sizes else sum(filter(None, sizes))
+
+    def counts(self) -> list[int]:
+        """The number of records in each input."""
+        if self.workers.is_local:
+            return [reader.count() for reader in self.readers]
+        return [count for _, count in self.work(methodcaller("count"), self.readers)]
+
+    def plan_each(self, planner: Callable[[Reader], Iterable[Span]]) -> Plan:
+        """Plan each input with a picklable function. On a cluster, the workers do that too."""
+        if self.workers.is_local:
+            yield from ((reader, span) for reader in self.readers for span in planner(reader))
+            return
+        for reader, (spans, planned) in self.work(partial(_plan_all, planner), self.readers):
+            vars(reader).update(vars(planned), source=reader.source)
+            yield from ((reader, span) for span in spans)
 
     def plan(self, size: int = SMALL_SPAN, records: slice | None = None) -> Plan:
         """The spans that hold these records of the whole dataset."""
         wanted = self._resolve(records)
+        if wanted == EVERYTHING and not self.workers.is_local:
+            yield from self.plan_each(methodcaller("spans", size))
+            return
         for number, reader in enumerate(self.readers, 1):
             if not wanted:
                 return
@@ -136,9 +186,10 @@ class Inputs:
         run = partial(run_span, job, self.fields)
         owners: deque[Reader] = deque()
         threads = threads or any(reader.threads for reader in self.readers)
-        results = self.work(partial(_run_task, run), _tasks(plan, owners), threads)
-        sizes = [source.size for reader in self.readers for source in reader.sources]
-        done, total = 0, None if None in sizes else sum(filter(None, sizes))
+        results = self.work(
+            partial(_run_task, run), _tasks(plan, owners, self.workers.task_bytes), threads
+        )
+        done, total = 0, self.total_bytes()
         for task, outcomes in results:
             for span, outcome in zip(task, outcomes, strict=True):
                 reader = owners.popleft()
@@ -190,7 +241,7 @@ def _ignore(*_: object) -> None:
     pass
 
 
-def _tasks(plan: Plan, owners: deque[Reader]) -> Iterator[list[Span]]:
+def _tasks(plan: Plan, owners: deque[Reader], enough: int) -> Iterator[list[Span]]:
     """Put small spans together, so that ten thousand shards are not ten thousand tasks."""
     task: list[Span] = []
     size = 0
@@ -198,11 +249,17 @@ def _tasks(plan: Plan, owners: deque[Reader]) -> Iterator[list[Span]]:
         owners.append(reader)
         task.append(span)
         size += span.size + 4096
-        if size >= SMALL_SPAN // 2:
+        if size >= enough:
             yield task
             task, size = [], 0
     if task:
         yield task
+
+
+def _plan_all(
+    planner: Callable[[Reader], Iterable[Span]], reader: Reader
+) -> tuple[list[Span], Reader]:
+    return list(planner(reader)), reader
 
 
 def _run_task(run: Callable[[Span], list[object]], task: list[Span]) -> list[list[object]]:

@@ -130,6 +130,7 @@ class Reader(ABC):
     """Whether its spans must be read on threads, since its library does not survive a fork."""
     keep: Sequence[str] | None = None
     """The only fields that will be used, for a format whose other fields may not be tensors."""
+    temp_dir: str | None = None
     batch_size: int | None = None
     """Samples a record, for a format that holds samples and not records."""
 

@@ -13,7 +13,7 @@ from lodtool.storage import index, spans, stored
 from lodtool.storage.seek import Seeker
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import Part, Place, Run, Seam, Seams
-from lodtool.storage.stored import Slice, SliceSum, SliceSums, StoredRun
+from lodtool.storage.stored import Slice, SliceSum, SliceSums, Stored, StoredRun
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 
 _lock = threading.Lock()
@@ -95,16 +95,27 @@ class RecordIOReader(Reader):
             yield Ready([piece]) if isinstance(piece, Finding) else piece
 
     def copy_spans(
-        self, size: int, layout: Layout | None, is_cut: Callable[[Chunk], bool]
+        self,
+        size: int,
+        layout: Layout | None,
+        is_cut: Callable[[Chunk], bool],
+        wanted: range = EVERYTHING,
     ) -> Iterator[Span]:
         """Plan a copy into `layout`, or with None a check of the chunks' checksums alone.
 
         Chunks in another layout are decoded for the job. A large chunk that `is_cut` comes out as
-        small ones, so that the caller can hold the one that it has to cut.
+        small ones, so that the caller can hold the one that it has to cut. Spans that come
+        before the `wanted` records are not read, and come out as their record count alone.
         """
         keep = layout is not None
         for item in spans.group(self.source, self.walk(), size):
             chunk = item.first if isinstance(item, Run) else item
+            if not isinstance(item, Finding) and not isinstance(chunk, Finding):
+                if chunk.first_record >= wanted.stop:
+                    return
+                if item.records and chunk.first_record + item.records <= wanted.start:
+                    yield Ready([Stored(b"", item.records)])
+                    continue
             if isinstance(chunk, Finding) or layout not in (None, chunk.layout):
                 yield from self._decoding(item, size)
             elif isinstance(item, Run):

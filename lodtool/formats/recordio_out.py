@@ -5,7 +5,7 @@ from functools import partial
 
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
-from lodtool.formats.reader import SMALL_SPAN, Done
+from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.sink import Sink
 from lodtool.storage.outputs import Guard, Output
@@ -48,7 +48,10 @@ class RecordIOSink(Sink[list[Stored]]):
 
 
 def stored_stream(
-    inputs: Inputs, layout: Layout, is_cut: Callable[[int, int], bool] | None = None
+    inputs: Inputs,
+    layout: Layout,
+    is_cut: Callable[[int, int], bool] | None = None,
+    wanted: range = EVERYTHING,
 ) -> Iterator[Stored]:
     """All the records as verified chunks in `layout`.
 
@@ -65,7 +68,8 @@ def stored_stream(
         for reader in inputs.readers:
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
-                yield from ((reader, span) for span in reader.copy_spans(SMALL_SPAN, layout, cut))
+                own = range(wanted.start - before, wanted.stop - before)
+                yield from ((reader, s) for s in reader.copy_spans(SMALL_SPAN, layout, cut, own))
                 before += reader.stated_records
             else:
                 yield from ((reader, span) for span in reader.spans(SMALL_SPAN))

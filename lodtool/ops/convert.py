@@ -1,82 +1,74 @@
 """Between formats: any reader, an optional change to the columns, any sink."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, replace
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Unpack
 
-import numpy as np
-
 from lodtool.device.places import open_place
-from lodtool.errors import DataError, Location, UsageError
-from lodtool.formats.batch import Batch, BlockBatch
+from lodtool.errors import LodError, UsageError, plural
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
-from lodtool.formats.reader import Done
+from lodtool.formats.reader import Done, Reader
 from lodtool.formats.sink import TARGETS, SinkOptions
-from lodtool.model import casts, lod
-from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, DType
-from lodtool.model.rules import Level
+from lodtool.model import casts
+from lodtool.model.dtypes import DType
 from lodtool.ops.merge import Copied
+from lodtool.ops.transform import Transform
+from lodtool.storage import paths as names
+from lodtool.storage.outputs import is_temporary_of
+from lodtool.storage.paths import redact
+from lodtool.storage.shards import make_folder
+from lodtool.storage.sources import STDIN
 
-Cast = Callable[[Array, DType, DType], tuple[Array, Array]]
+# Up to this size an input is one worker's task. A larger one is shared among them all.
+_SMALL_INPUT = 32 << 20
 
-
-def _cast(column: Column, new: DType, cast: Cast) -> Column:
-    values, lost = cast(column.values, column.dtype, new)
-    if lost.any():
-        at = int(lost.argmax())
-        record = int(np.searchsorted(column.bounds, at, "right")) - 1
-        message = f"--cast would lose the value {column.values[at]}, which {new.name} cannot hold"
-        raise DataError(message, location=Location(record=record))
-    return replace(column, dtype=new, source=values)
-
-
-def _from_absolute(column: Column) -> Column:
-    relative = []
-    for record, height in enumerate(column.heights.tolist()):
-        try:
-            lod.require(column.lod(record), height, absolute=True)
-            relative.append(lod.to_relative(column.lod(record)))
-        except DataError as error:
-            raise error.at(record=record) from None
-    pairs = zip(zip(*relative, strict=True), column.levels, strict=True)
-    return replace(column, levels=[Level(np.concatenate(new), old.bounds) for new, old in pairs])
+Task = tuple[Inputs, str]
 
 
 @dataclass
-class _Job:
+class _Recipe:
+    to: str
+    chosen: SinkOptions
     changes: dict[DType, DType]
     from_abs: bool
-    then: Callable[[Batch], Any]
-    cast: Cast = casts.cast
+    records: slice | None
+    device: str
 
-    def __call__(self, batch: Batch) -> Any:
-        # A GPU may have cast the batch as it decoded it.
-        changes = {} if getattr(batch, "is_cast", False) else self.changes
-        if changes or self.from_abs:
-            blocks = [self._change(block, changes) for block in batch.blocks()]
-            batch = BlockBatch(batch.place, blocks)
-        return self.then(batch)
+    def run(self, inputs: Inputs, output: str, force: bool) -> Copied:
+        sink, total = TARGETS[self.to].load()(inputs, self.chosen), 0
 
-    def _change(self, block: Block, changes: dict[DType, DType]) -> Block:
-        columns = {}
-        for name, column in block.columns.items():
-            try:
-                if self.from_abs and len(column.levels) > 1:
-                    column = _from_absolute(column)
-                if column.dtype in changes:
-                    column = _cast(column, changes[column.dtype], self.cast)
-            except DataError as error:
-                error.location = block.location(error.location.record, name).within(error.location)
-                raise
-            columns[name] = column
-        return Block(columns, block.index)
+        def counted(results: Iterator[Done[Any]]) -> Iterator[Done[Any]]:
+            nonlocal total
+            for done in results:
+                total += done.place.count
+                yield done
+
+        with inputs.guard().open(output, force, sink.text, sink.unfinished) as out:
+            job = Transform(self.changes, self.from_abs, sink.job())
+            plan = inputs.plan(sink.span, self.records)
+            if gpu := open_place(self.device):
+                from lodtool.device.values import cast_from_host
+                from lodtool.formats.screen import Decoder
+
+                job.cast = partial(cast_from_host, gpu)
+                as_is = self.to == "recordio" and not self.changes
+                plan = Decoder(gpu, "records" if as_is else "columns", self.changes).plan(
+                    inputs, plan
+                )
+            sink.write(counted(inputs.map(job, plan, threads=sink.threads)), out)
+        return Copied(total, out.size)
+
+    def run_task(self, task: Task) -> Copied:
+        """The output was checked before, so a second run of the task may replace the first's."""
+        with task[0] as inputs:
+            return self.run(inputs, task[1], force=True)
 
 
-def choose_format(output: Path, to: str | None) -> str:
-    suffix = os.path.splitext(output)[1].lower()
+def choose_format(output: str, to: str | None) -> str:
+    suffix = os.path.splitext(redact(output))[1].lower()
     to = to or next((name for name, target in TARGETS.items() if suffix in target.suffixes), None)
     if to not in TARGETS:
         raise UsageError(f"say which format to write with --to: {', '.join(TARGETS)}")
@@ -98,39 +90,98 @@ def convert(
     dialect: str | None = None,
     compression: str | None = None,
     force: bool = False,
+    resume: bool = False,
     device: str = "cpu",
+    scheduler: Any = None,
     **settings: Unpack[Settings],
 ) -> Copied:
     """Write the inputs in the format that `to`, or else the output's extension, names.
 
     Each of `cast` reads like `"float32:float16"`. `from_abs` makes absolute LoDs relative.
     `batch_size` rows of another tool's table, or samples of JSON Lines, make a record.
-    With a `device` such as `"cuda:0"`, that GPU decodes and casts; the bytes written are the same.
+    If `output` is a folder, or ends in a slash, each input becomes one file in it, and `resume`
+    skips those that are there. The bytes written are the same on a `device` such as `"cuda:0"`, and
+    on the Dask cluster of a `scheduler`.
     """
-    to = choose_format(output, to)
+    output = names.localise(output)
+    to_folder = output.endswith(("/", os.sep)) or (output != "-" and names.is_folder(output))
+    to = choose_format("" if to_folder else output, to)
     sink_type, chosen = TARGETS[to].load(), SinkOptions(rows, keys, dialect, compression)
     for option, value in asdict(chosen).items():
         if value is not None and option not in sink_type.options:
             raise UsageError(f"--{option} does not apply to {to}")
+    if (resume and not to_folder) or (records and to_folder):
+        raise UsageError("--resume needs a folder as the output, and --records a single file")
+    if scheduler is not None and output == "-":
+        raise UsageError("a cluster's workers cannot write to this standard output")
+    open_place(device, scheduler)
     changes = dict(map(casts.parse_cast, [cast] if isinstance(cast, str) else cast))
-    gpu, total = open_place(device), 0
+    recipe = _Recipe(to, chosen, changes, from_abs, records, device)
+    with Inputs(
+        paths, fields=fields, batch_size=batch_size, scheduler=scheduler, **settings
+    ) as inputs:
+        if to_folder:
+            tasks = _folder_tasks(inputs, output, TARGETS[to].suffixes[0], force, resume)
+        elif inputs.workers.is_local:
+            return recipe.run(inputs, output, force)
+        else:
+            inputs.guard().check(output, force)
+            tasks = [(inputs.only(inputs.readers), names.anchor(output))]
+        return _run_all(inputs, recipe, tasks, threads=sink_type.threads)
 
-    def counted(results: Iterator[Done[Any]]) -> Iterator[Done[Any]]:
-        nonlocal total
-        for done in results:
-            total += done.place.count
-            yield done
 
-    with Inputs(paths, fields=fields, batch_size=batch_size, **settings) as inputs:
-        sink = sink_type(inputs, chosen)
-        with inputs.guard().open(output, force, sink.text, sink.unfinished) as out:
-            job, plan = _Job(changes, from_abs, sink.job()), inputs.plan(sink.span, records)
-            if gpu:
-                from lodtool.device.values import cast_from_host
-                from lodtool.formats.screen import Decoder
+def _folder_tasks(
+    inputs: Inputs, folder: str, suffix: str, force: bool, resume: bool
+) -> list[Task]:
+    readers: dict[str, Reader] = {}
+    for reader in inputs.readers:
+        name = reader.source.name
+        stem = "data" if name == STDIN else os.path.splitext(names.split(name.rstrip("/"))[1])[0]
+        if other := readers.get(stem + suffix):
+            raise UsageError(f"{other.source.name} and {name} would both become {stem}{suffix}")
+        readers[stem + suffix] = reader
+    present, guard = set(names.list_folder(folder) if names.exists(folder) else ()), inputs.guard()
+    for name in present.intersection(readers):
+        guard.check(names.join(folder, name), force or resume)
+    if resume and (finished := present.intersection(readers)):
+        inputs.notify(f"skipped {plural(len(finished), 'finished output')}")
+    make_folder(folder)
+    wanted = (name for name in readers if not (resume and name in present))
+    return [
+        (inputs.only([readers[name]]), names.anchor(names.join(folder, name))) for name in wanted
+    ]
 
-                job.cast = partial(cast_from_host, gpu)
-                as_is = to == "recordio" and not changes
-                plan = Decoder(gpu, "records" if as_is else "columns", changes).plan(inputs, plan)
-            sink.write(counted(inputs.map(job, plan, threads=sink.threads)), out)
-        return Copied(total, out.size)
+
+def _run_all(inputs: Inputs, recipe: _Recipe, tasks: list[Task], threads: bool) -> Copied:
+    sizes = {path: part.total_bytes() for part, path in tasks}
+    total, done, copied = sum(filter(None, sizes.values())), 0, Copied(0, 0)
+    small, large = list[Task](), list[Task]()
+    for part, path in tasks:
+        size = sizes[path]
+        is_small = size is not None and size <= _SMALL_INPUT and recipe.device == "cpu"
+        (small if is_small or not inputs.workers.is_local else large).append((part, path))
+        threads |= any(reader.threads for reader in part.readers)
+
+    def results() -> Iterator[tuple[Task, Copied]]:
+        yield from inputs.work(recipe.run_task, small, threads)
+        for part, path in large:
+            part.workers, part.notify = inputs.workers, inputs.notify
+            part.progress = lambda own, _: inputs.progress(done + own, total)
+            yield (part, path), recipe.run_task((part, path))
+
+    for (_, path), one in results():
+        copied.records += one.records
+        copied.bytes += one.bytes
+        done += sizes[path] or 0
+        inputs.progress(done, total)
+    if tasks:
+        _remove_leftovers([path for _, path in tasks])
+    return copied
+
+
+def _remove_leftovers(outputs: list[str]) -> None:
+    """Remove what a killed worker, or an earlier run, had begun of outputs that are now whole."""
+    folder, bases = names.split(outputs[0])[0], {names.split(path)[1] for path in outputs}
+    with suppress(LodError):
+        for name in filter(is_temporary_of(bases), names.list_folder(folder)):
+            names.remove(names.join(folder, name))

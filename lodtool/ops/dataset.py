@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Self, SupportsIndex, Unpack, overload
 
 from lodtool.device.places import open_place
 from lodtool.errors import LodError
+from lodtool.extras import require
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Paths, Settings
 from lodtool.model.column import Block
@@ -122,6 +123,7 @@ class Dataset:
 
     def __arrow_c_stream__(self, requested_schema: object = None) -> object:
         """The samples as an Arrow stream, which DuckDB and Polars query directly."""
+        require("arrow", "an Arrow stream")
         from lodtool.formats.arrow_out import export_stream
 
         return export_stream(self._inputs, requested_schema)

@@ -24,8 +24,8 @@ from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import copy_ranges, to_offsets
 from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, hand_over, write_chunks
 from lodtool.sizes import parse_size
+from lodtool.storage.paths import blaming
 from lodtool.storage.piles import Packet, Piles, Strings, deal
-from lodtool.storage.sources import blaming
 from lodtool.storage.spans import Place
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import CHUNK_BYTES, Layout

@@ -216,6 +216,7 @@ def stats(
     fields: Sequence[str] | None = None,
     records: slice | None = None,
     force: bool = False,
+    scheduler: Any = None,
     **settings: Unpack[Settings],
 ) -> Stats:
     """Summarise every field's values, and every LoD level's lengths.
@@ -228,7 +229,10 @@ def stats(
         if picture not in ("png", "svg"):
             raise UsageError(f"--plot needs a name that ends in .png or .svg, not {plot}")
         extras.require("plot", "--plot")
-    with Inputs(paths, fields=fields, **settings) as inputs, ExitStack() as stack:
+    with (
+        Inputs(paths, fields=fields, scheduler=scheduler, **settings) as inputs,
+        ExitStack() as stack,
+    ):
         out = None if plot is None else stack.enter_context(inputs.guard().open(plot, force))
         total = Stats(model=holds_model(inputs.readers))
         job = partial(summarise, label, total.model)

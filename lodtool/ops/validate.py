@@ -5,15 +5,17 @@ from __future__ import annotations
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from typing import TYPE_CHECKING, Any, Unpack
 
 from lodtool.device.places import open_place
 from lodtool.errors import DataError, Finding, Location, UsageError
 from lodtool.formats.batch import Batch
-from lodtool.formats.inputs import Inputs, Paths, Plan, Settings, raise_error
+from lodtool.formats.inputs import Inputs, Paths, Settings, raise_error
 from lodtool.formats.reader import LARGE_SPAN, Done, Reader, Ready, Span
 from lodtool.formats.recordio import RecordIOReader
+from lodtool.storage.workers import Workers
 
 if TYPE_CHECKING:
     from lodtool.model.column import Schema
@@ -127,6 +129,7 @@ def validate(
     strict: bool = False,
     allow_empty: bool = False,
     device: str = "cpu",
+    scheduler: Any = None,
     **settings: Unpack[Settings],
 ) -> list[Report]:
     """Check every checksum, frame, tensor header and LoD. Returns one report an input.
@@ -134,17 +137,19 @@ def validate(
     `absolute` applies CheckAbsLoD in place of CheckLoD; `finite` makes NaN and Inf errors; `quick`
     checks only chunk headers and chunk checksums; `container` leaves the records unparsed; `strict`
     lets warnings fail. With a `device` such as `"cuda:0"`, that GPU does the bulk of the work.
+    With a `scheduler`, an address or a `distributed.Client`, that Dask cluster does.
     """
     if (quick or container) and (absolute or finite):
         raise UsageError("--abs and --finite look into tensors, which --quick and --container skip")
     job = _Check(absolute, finite, container or quick)
-    gpu = open_place(device)
+    gpu = open_place(device, scheduler)
     if not job.container:
         import_module("lodtool.ops.checks")  # Once here, not once in each forked worker.
-    with Inputs(paths, **settings) as inputs:
+    with Inputs(paths, scheduler=scheduler, **settings) as inputs:
         tallies = {reader: _Tally(reader.source.name) for reader in inputs.readers}
         first: list[Schema] = []
-        plan = _plan(inputs, quick)
+        workers = inputs.workers if inputs.workers.is_local else Workers(1)
+        plan = inputs.plan_each(partial(_spans, quick, workers))
         if gpu:
             from lodtool.formats.screen import Checker
 
@@ -172,15 +177,12 @@ def validate(
     return [tally.finish(allow_empty, strict) for tally in tallies.values()]
 
 
-def _plan(inputs: Inputs, quick: bool) -> Plan:
-    def spans(reader: Reader) -> Iterator[Span]:
-        try:
-            reader.prepare(inputs.workers)
-            if quick and isinstance(reader, RecordIOReader):
-                yield from reader.copy_spans(LARGE_SPAN, None, lambda chunk: False)
-            else:
-                yield from reader.spans(LARGE_SPAN)
-        except DataError as error:
-            yield Ready([error.to_finding()])
-
-    return ((reader, span) for reader in inputs.readers for span in spans(reader))
+def _spans(quick: bool, workers: Workers, reader: Reader) -> Iterator[Span]:
+    try:
+        reader.prepare(workers)
+        if quick and isinstance(reader, RecordIOReader):
+            yield from reader.copy_spans(LARGE_SPAN, None, lambda chunk: False)
+        else:
+            yield from reader.spans(LARGE_SPAN)
+    except DataError as error:
+        yield Ready([error.to_finding()])

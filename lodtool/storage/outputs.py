@@ -3,13 +3,16 @@
 import os
 import stat
 import sys
+import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import BinaryIO, Self
 
 from lodtool.errors import UsageError
-from lodtool.storage.sources import STDIN, FileSource, Source, blaming
+from lodtool.storage import paths
+from lodtool.storage.paths import blaming
+from lodtool.storage.sources import STDIN, FileSource, Source
 
 Data = bytes | bytearray | memoryview
 
@@ -66,7 +69,7 @@ class FileOutput(_Streamed):
         # Write through a symbolic link, as the shell's `>` does.
         self.path = os.path.realpath(name)
         folder, base = os.path.split(self.path)
-        self.temporary = os.path.join(folder, f".{base[:48]}.{os.urandom(6).hex()}.tmp")
+        self.temporary = os.path.join(folder, temporary_name(base))
         with blaming(name, "write"):
             # Private from the first byte if it replaces a private file.
             mode = stat.S_IMODE(os.stat(name).st_mode) if os.path.exists(name) else 0o666
@@ -89,7 +92,7 @@ class FileOutput(_Streamed):
                     raise exists(self.name)
                 os.chmod(self.temporary, stat.S_IMODE(os.stat(self.path).st_mode))
             os.replace(self.temporary, self.path)
-        _sync_folder(os.path.dirname(self.path))
+        paths.sync_folder(os.path.dirname(self.path))
 
     def abort(self) -> None:
         with suppress(OSError):
@@ -98,14 +101,28 @@ class FileOutput(_Streamed):
             self.file.close()
 
 
-def _sync_folder(path: str) -> None:
-    # Some file systems cannot sync a folder. The file is whole under one name or the other anyway.
-    with suppress(OSError):
-        folder = os.open(path, os.O_RDONLY)
-        try:
-            os.fsync(folder)
-        finally:
-            os.close(folder)
+def temporary_name(base: str) -> str:
+    return f".{_shorten(base)}.{os.urandom(6).hex()}.tmp"
+
+
+def is_temporary_of(bases: Iterable[str]) -> Callable[[str], bool]:
+    shortened = {f".{_shorten(base)}" for base in bases}
+    return lambda name: name.endswith(".tmp") and name.rsplit(".", 2)[0] in shortened
+
+
+def _shorten(base: str) -> str:
+    """Keep the temporary's name legal and distinct, however long the output's is."""
+    return base if len(base) <= 48 else f"{base[:40]}{zlib.crc32(os.fsencode(base)):08x}"
+
+
+def open_file(path: str, force: bool) -> Output:
+    """A file or an object. `Guard.open` is the way in for a path that the user named."""
+    if not paths.is_url(path):
+        return FileOutput(path, force)
+    paths.require_remote(path)
+    from lodtool.storage.remote import RemoteOutput
+
+    return RemoteOutput(path, force)
 
 
 class PipeOutput(_Streamed):
@@ -151,14 +168,23 @@ class Guard:
 
     def __init__(self, inputs: Iterable[Source] = ()) -> None:
         self._inputs: dict[tuple[int, int], str] = {}
+        self._objects: set[str] = set()
         for source in inputs:
-            if isinstance(source, FileSource) or source.name == STDIN:
+            if source.is_remote:
+                self._objects.add(paths.identify(source.path))
+            elif isinstance(source, FileSource) or source.name == STDIN:
                 with blaming(source.name, "read it"):
                     status = os.stat(source.path if isinstance(source, FileSource) else 0)
                 self._inputs[status.st_dev, status.st_ino] = source.name
 
     def check(self, name: str, force: bool) -> bool:
         """Refuse an output that may not be written. Returns whether it is a stream."""
+        if paths.is_url(name):
+            if paths.identify(name) in self._objects:
+                raise UsageError(f"{paths.redact(name)} is an input; write somewhere else")
+            if not force and paths.exists(name):
+                raise exists(paths.redact(name))
+            return False
         with blaming(name, "write"):
             try:
                 status = os.stat(1 if name == "-" else name)
@@ -178,11 +204,11 @@ class Guard:
     def open(
         self, path: str | os.PathLike[str], force: bool, text: bool = False, unfinished: bytes = b""
     ) -> Output:
-        name = os.fspath(path)
+        name = paths.localise(path)
         if name == "/dev/stdout":
             name = "-"
         if name.endswith(os.sep):
-            raise UsageError(f"{name} is a folder; name a file to write")
+            raise UsageError(f"{paths.redact(name)} is a folder; name a file to write")
         if self.check(name, force):
             return PipeOutput(name, text, unfinished)
-        return FileOutput(name, force)
+        return open_file(name, force)

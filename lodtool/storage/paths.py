@@ -3,11 +3,11 @@
 import os
 import re
 from collections.abc import Iterable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING
 
-from lodtool import extras
 from lodtool.errors import UsageError
+from lodtool.extras import require
 
 if TYPE_CHECKING:
     from lodtool.storage.store import Store
@@ -42,11 +42,18 @@ def blaming(name: str, doing: str) -> Iterator[None]:
 
 
 def require_remote(url: str) -> None:
-    extras.require("remote", redact(url))
+    require("remote", redact(url))
 
 
 def is_folder(path: str) -> bool:
     return _store(path).is_folder() if is_url(path) else os.path.isdir(path)
+
+
+def is_file(path: str) -> bool:
+    """A FIFO is not, since opening it would wait. A broken link is, so that it gets reported."""
+    if is_url(path):
+        return not is_folder(path)
+    return os.path.isfile(path) or not os.path.exists(path)
 
 
 def exists(path: str) -> bool:
@@ -78,6 +85,27 @@ def split(path: str) -> tuple[str, str]:
 def is_same(one: str | os.PathLike[str], other: str | os.PathLike[str]) -> bool:
     """Whether two names, of files that need not exist, lead to one place."""
     return len({p if is_url(p) else os.path.realpath(p) for p in map(localise, (one, other))}) == 1
+
+
+def identify(url: str) -> str:
+    """The same text for every spelling of one object's URL."""
+    store = _store(url)
+    return str(store.fs.unstrip_protocol(store.path))
+
+
+def anchor(path: str) -> str:
+    """The path as it must be for a process with another working folder."""
+    return path if is_url(path) else os.path.abspath(path)
+
+
+def sync_folder(path: str) -> None:
+    # Some file systems cannot sync a folder. A file is whole under one name or the other anyway.
+    with suppress(OSError):
+        folder = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(folder)
+        finally:
+            os.close(folder)
 
 
 def move(old: str, new: str) -> None:

@@ -21,7 +21,7 @@ import numpy as np
 
 from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import gather, to_offsets
-from lodtool.storage.sources import blaming
+from lodtool.storage.paths import blaming
 
 # A packet is this header, each string's key and size, and then the strings.
 _HEADER = struct.Struct("<2q")  # The number of strings, and their bytes.

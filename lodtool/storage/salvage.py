@@ -16,7 +16,7 @@ from lodtool.storage.payload import END, MemoryPayload, Payload, PlainPayload
 from lodtool.storage.sources import Handle, MemorySource, Source
 from lodtool.storage.streams import StreamScan
 from lodtool.wire import chunks, search
-from lodtool.wire.blocks import STREAM_MAGIC
+from lodtool.wire.blocks import MAX_STORED, STREAM_MAGIC
 from lodtool.wire.chunks import FLUID_SNAPPY, HEADER, HEADER_BYTES, MAGIC, PEEK_BYTES, Chunk, Layout
 from lodtool.wire.window import Window, thread_window
 
@@ -357,10 +357,19 @@ class Salvager:
         found = next(rejoin.openings(self.handle, self._whole_file, start, stop), None)
         return found is not None or next(scan.sound_blocks(start, stop), None) is not None
 
+    def _first_block(self, scan: StreamScan, start: int) -> int | None:
+        """The first block of a stream whose header is lost, looking past chunks that it holds."""
+        for _ in range(64):
+            stop = next(self._candidates(start + 1), self.size)
+            first, start = scan.resync(start, stop), self._chain_end(stop, stop + MAX_STORED)
+            if first is not None or start >= stop + MAX_STORED or self._follows_on(start):
+                return first
+        return None
+
     def _skip(self, at: int) -> Outcome:
         """Bytes with no header: stray ones, or the remains of a chunk."""
         scan = StreamScan(self.source, self.handle, at)
-        first = scan.resync(at, next(self._candidates(at + 1), self.size))
+        first = self._first_block(scan, at)
         # A record's length counts no block headers, so one in a stream seems to end amid data.
         covered = first and self._covering_record(at, first)
         if first is not None and not (covered and self._ends_record(covered)):

@@ -7,12 +7,12 @@ import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
-from contextlib import AbstractContextManager, ExitStack, nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import IO, Any, Self
 
 from lodtool.errors import UsageError
 from lodtool.storage import paths
-from lodtool.storage.paths import blaming as blaming
+from lodtool.storage.paths import blaming
 
 
 class Handle(ABC):
@@ -40,6 +40,8 @@ class Source(ABC):
     skip_bytes = 4096
     """Reading through this many bytes is as cheap as starting a new read."""
 
+    is_remote = False
+
     @abstractmethod
     def open(self) -> AbstractContextManager[Handle]: ...
 
@@ -54,21 +56,24 @@ class Source(ABC):
             return bytes(handle.read(offset, max(self.reach(offset + size) - offset, 0)))
 
     def file(self) -> io.BufferedReader:
-        """A seekable file object, for libraries that want one. Close it after use."""
-        return io.BufferedReader(_SourceFile(self))
+        """A seekable file object, for libraries that want one."""
+        return io.BufferedReader(SourceFile(self), 1 << 16)
 
     def release(self, offset: int) -> None:  # noqa: B027
         """Say that nothing before `offset` will be read again."""
+
+    def precede(self, other: "Source") -> None:  # noqa: B027
+        """Say which source will be read after this one."""
 
     def close(self) -> None:  # noqa: B027
         pass
 
 
-class _SourceFile(io.RawIOBase):
+class SourceFile(io.RawIOBase):
+    """Holds nothing open, so a forked process may go on with it."""
+
     def __init__(self, source: Source) -> None:
         self._source = source
-        self._stack = ExitStack()
-        self._handle = self._stack.enter_context(source.open())
         self._position = 0
 
     def readable(self) -> bool:
@@ -88,13 +93,10 @@ class _SourceFile(io.RawIOBase):
     def readinto(self, buffer: Any) -> int:
         target, start = memoryview(buffer).cast("B"), self._position
         count = max(self._source.reach(start + len(target)) - start, 0)
-        self._handle.read_into(start, target[:count])
+        with self._source.open() as handle:
+            handle.read_into(start, target[:count])
         self._position += count
         return count
-
-    def close(self) -> None:
-        self._stack.close()
-        super().close()
 
 
 class _FileHandle(Handle):

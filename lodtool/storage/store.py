@@ -16,7 +16,14 @@ from lodtool.storage.paths import redact
 T = TypeVar("T")
 # Seconds before each new try. S3's client has tried several times by itself before each of these.
 RETRY_WAITS = (0.2, 1.0)
-_FINAL = (FileNotFoundError, PermissionError, ImportError, NotImplementedError, ValueError)
+_FINAL = (
+    UsageError,
+    FileNotFoundError,
+    PermissionError,
+    ImportError,
+    NotImplementedError,
+    ValueError,
+)
 
 
 class Store:
@@ -65,17 +72,22 @@ class Store:
         return self.retrying("read it", lambda: dict(self.fs.info(self.path)))
 
     def exists(self) -> bool:
-        with self.blaming("look for it"):
-            return bool(self.fs.exists(self.path))
+        self.fs.invalidate_cache(self.path)
+        return self._type() is not None
+
+    def _type(self) -> str | None:
+        """Unlike fsspec's own tests, this does not take a failure to connect for an absence."""
+
+        def ask() -> str | None:
+            try:
+                return str(self.fs.info(self.path)["type"])
+            except FileNotFoundError:
+                return None
+
+        return self.retrying("look for it", ask)
 
     def is_folder(self) -> bool:
-        if self.is_web:
-            return self.name.endswith("/")
-        with self.blaming("read it"):
-            try:
-                return bool(self.fs.info(self.path)["type"] == "directory")
-            except FileNotFoundError:
-                return False
+        return self.name.endswith("/") if self.is_web else self._type() == "directory"
 
     def list(self) -> set[str]:
         # A listing also tells each file's size, so opening them costs no further request.

@@ -4,7 +4,6 @@ A task's bounds never depend on the number of workers, so neither does any resul
 """
 
 import os
-import signal
 import sys
 import threading
 from collections import deque
@@ -26,6 +25,10 @@ def usable_cores() -> int:
 
 
 class Workers:
+    is_local = True
+    task_bytes = 1 << 19
+    """Spans are put together until a task has this many stored bytes."""
+
     def __init__(self, jobs: int | None = None) -> None:
         if jobs is not None and jobs < 1:
             raise UsageError(f"jobs must be at least 1, not {jobs}")
@@ -46,16 +49,19 @@ class Workers:
         if jobs < 2:
             yield from ((task, function(task)) for task in tasks)
             return
-        from concurrent.futures import BrokenExecutor
+        # Spawned workers would each import NumPy, and run the caller's script again.
+        if not threads and sys.platform == "linux" and threading.active_count() == 1:
+            from lodtool.storage.forks import forked_map
 
-        pool = _start_pool(jobs, threads)
-        try:
+            yield from forked_map(function, tasks, jobs, 2 * jobs + 1)
+            return
+        from concurrent.futures import ThreadPoolExecutor
+
+        with ThreadPoolExecutor(jobs) as pool:
             yield from ordered(pool, function, tasks, 2 * jobs)
-        except BrokenExecutor as error:
-            message = "a worker process died, perhaps for lack of memory; try fewer --jobs"
-            raise UsageError(message) from error
-        finally:
-            pool.shutdown(cancel_futures=True)
+
+    def close(self) -> None:
+        pass
 
 
 def ordered(
@@ -72,35 +78,3 @@ def ordered(
     finally:
         for _, future in pending:
             future.cancel()
-
-
-def _start_pool(jobs: int, threads: bool) -> "Executor":
-    # Spawned workers would each import NumPy, and run the caller's script again.
-    if not threads and sys.platform == "linux" and threading.active_count() == 1:
-        import multiprocessing
-        from concurrent.futures import ProcessPoolExecutor
-
-        if not multiprocessing.current_process().daemon:
-            return ProcessPoolExecutor(jobs, multiprocessing.get_context("fork"), _become_worker)
-    from concurrent.futures import ThreadPoolExecutor
-
-    return ThreadPoolExecutor(jobs)
-
-
-def _become_worker() -> None:
-    """Leave Ctrl-C to the parent, and do not outlive it."""
-    import gc
-    import multiprocessing
-
-    def watch() -> None:
-        if parent := multiprocessing.parent_process():
-            parent.join()
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    signal.signal(signal.SIGTERM, signal.SIG_DFL)
-    signal.signal(signal.SIGHUP, signal.SIG_IGN)
-    threading.Thread(target=watch, daemon=True).start()
-    # Tasks build millions of short-lived containers, and almost no cycles.
-    gc.freeze()
-    gc.set_threshold(1_000_000)

@@ -1,0 +1,83 @@
+"""The changes that `convert` can make to columns on their way to a sink."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from lodtool.errors import DataError, Location
+from lodtool.formats.batch import Batch, BlockBatch, LastingBatch
+from lodtool.model import casts, lod
+from lodtool.model.column import Block, Column
+from lodtool.model.dtypes import Array, DType
+from lodtool.model.rules import Level
+
+Cast = Callable[[Array, DType, DType], tuple[Array, Array]]
+
+
+def _cast(column: Column, new: DType, cast: Cast) -> Column:
+    values, lost = cast(column.values, column.dtype, new)
+    if lost.any():
+        at = int(lost.argmax())
+        record = int(np.searchsorted(column.bounds, at, "right")) - 1
+        message = f"--cast would lose the value {column.values[at]}, which {new.name} cannot hold"
+        raise DataError(message, location=Location(record=record))
+    return replace(column, dtype=new, source=values)
+
+
+def _cast_later(column: Column, new: DType, cast: Cast, where: Location) -> Array:
+    try:
+        return _cast(replace(column, source=column.fetch()), new, cast).values
+    except DataError as error:
+        raise DataError(error.message, location=where) from None
+
+
+def _from_absolute(column: Column) -> Column:
+    relative = []
+    for record, height in enumerate(column.heights.tolist()):
+        try:
+            lod.require(column.lod(record), height, absolute=True)
+            relative.append(lod.to_relative(column.lod(record)))
+        except DataError as error:
+            raise error.at(record=record) from None
+    pairs = zip(zip(*relative, strict=True), column.levels, strict=True)
+    return replace(column, levels=[Level(np.concatenate(new), old.bounds) for new, old in pairs])
+
+
+@dataclass
+class Transform:
+    """A job that changes a batch and `then` hands it to another."""
+
+    changes: dict[DType, DType]
+    from_abs: bool
+    then: Callable[[Batch], Any]
+    cast: Cast = casts.cast
+
+    def __call__(self, batch: Batch) -> Any:
+        # A GPU may have cast the batch as it decoded it.
+        changes = {} if getattr(batch, "is_cast", False) else self.changes
+        if changes or self.from_abs:
+            blocks = [self._change(batch, block, changes) for block in batch.blocks()]
+            batch = (LastingBatch if batch.lasting else BlockBatch)(batch.place, blocks)
+        return self.then(batch)
+
+    def _change(self, batch: Batch, block: Block, changes: dict[DType, DType]) -> Block:
+        columns = {}
+        for name, column in block.columns.items():
+            try:
+                if self.from_abs and len(column.levels) > 1:
+                    column = _from_absolute(column)
+                if (new := changes.get(column.dtype)) and batch.lasting:
+                    # A model is cast a variable at a time, as its sink reads it.
+                    where = Location(batch.place.path, field=name)
+                    later = partial(_cast_later, column, new, self.cast, where)
+                    column = replace(column, dtype=new, source=later)
+                elif new:
+                    column = _cast(column, new, self.cast)
+            except DataError as error:
+                error.location = block.location(error.location.record, name).within(error.location)
+                raise
+            columns[name] = column
+        return Block(columns, block.index)
