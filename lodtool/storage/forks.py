@@ -37,7 +37,7 @@ def _pipe() -> tuple[FileIO, FileIO]:
 
 def _send(pipe: FileIO, value: object) -> None:
     data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
-    for piece in map(memoryview, (_LENGTH.pack(len(data)), data)):
+    for piece in (memoryview(_LENGTH.pack(len(data))), memoryview(data)):
         while len(piece):
             piece = piece[pipe.write(piece) :]
 
