@@ -119,6 +119,8 @@ def run() -> NoReturn:
     # No command does linear algebra, and starting BLAS's threads takes longer than some runs.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     gc.set_threshold(200_000)
+    # Freeing one large block teaches glibc to keep such blocks for reuse, and not to map each anew.
+    bytes(31 << 20)
     for number in _SIGNALS:
         if signal.getsignal(number) != signal.SIG_IGN:
             signal.signal(number, _stop)

@@ -108,7 +108,7 @@ def _chunk(rng: Random) -> bytes:
     count = _pick(rng, [len(sizes) - 1, len(sizes) + 1, 2**32 - 1]) if fault == "count" else None
     # The go dialect is known by a size above 3.
     sealed = chunks.seal(layout, len(sizes) if count is None else count, [payload.ljust(4)])
-    return sealed[:-1] + bytes([sealed[-1] ^ 1]) if fault == "checksum" else sealed
+    return bytes(sealed[:-1] + bytes([sealed[-1] ^ 1]) if fault == "checksum" else sealed)
 
 
 def stored_chunks(rng: Random) -> Cases:

@@ -2,9 +2,12 @@
 
 import math
 import re
-from collections.abc import Sequence
+import struct
+from collections import deque
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
-from itertools import chain
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,6 +23,7 @@ from lodtool.model.tensor import LoDTensor
 from lodtool.wire.tensors import make_desc
 
 _NON_FINITE = {"NaN", "Infinity", "-Infinity"}
+_NATIVE: dict[str, set[type]] = {"bool": {bool}, "int": {int}, "float": {int, float}}
 _SPEC = re.compile(r"(?P<name>.+):(?P<dtype>\w+)(?:\[(?P<row>[\d, ]*)\])?(?:/(?P<levels>\d+))?")
 
 
@@ -36,6 +40,8 @@ class FieldSpec:
     levels: int | None = None
     declared: bool = False
     """Whether the user chose the dtype, and with it its rounding."""
+    no_bools: bool = False
+    """Whether the lines in hand are known to hold no `true` or `false`."""
 
     @classmethod
     def parse(cls, text: str) -> tuple[str, "FieldSpec"]:
@@ -68,7 +74,7 @@ class Seen(NamedTuple):
     def of(cls, items: list[Any]) -> "Seen":
         depth = 0
         while items and type(items[0]) is list and depth <= limits.MAX_LEVELS:
-            items, depth = list(chain.from_iterable(i for i in items if type(i) is list)), depth + 1
+            items, depth = _flatten(i for i in items if type(i) is list), depth + 1
         if not items:
             return cls(depth)
         if type(items[0]) is bool:
@@ -99,11 +105,19 @@ def _refuse(value: Any, wanted: str) -> DataError:
     return Misfit(f"found {describe(value)} where {wanted} belongs; --field sets a field's type")
 
 
+def _flatten(lists: Iterable[list[Any]]) -> list[Any]:
+    flat: list[Any] = []
+    deque(map(flat.extend, lists), maxlen=0)
+    return flat
+
+
 def unnest(items: Sequence[Any]) -> tuple[list[Any], Ints]:
     """The items of all these lists, and the lists' lengths."""
-    if set(map(type, items)) - {list}:
-        raise _refuse(next(item for item in items if type(item) is not list), "a list")
-    return list(chain.from_iterable(items)), np.fromiter(map(len, items), np.int64, len(items))
+    try:
+        lengths = np.fromiter(map(list.__len__, items), np.int64, len(items))
+    except TypeError:
+        raise _refuse(next(item for item in items if type(item) is not list), "a list") from None
+    return _flatten(items), lengths
 
 
 def _unnest_exactly(items: list[Any], size: int) -> list[Any]:
@@ -113,24 +127,34 @@ def _unnest_exactly(items: list[Any], size: int) -> list[Any]:
     return items
 
 
-def to_array(items: list[Any], dtype: DType, declared: bool = True) -> Array:
-    """Convert numbers. Only a `declared` dtype may round them, or take another kind of number."""
+def to_array(
+    items: list[Any], dtype: DType, declared: bool = True, no_bools: bool = False
+) -> Array:
+    """Convert numbers. Only a `declared` dtype may round them, or take another kind of number.
+
+    A caller that knows that there are `no_bools` saves a look at each item's type.
+    """
     if dtype.kind == "complex":
         half = dtypes.BY_NAME[f"float{dtype.itemsize * 4}"]
         return to_array(_unnest_exactly(items, 2), half).view(dtype.numpy)
-    types = set(map(type, items))
-    natives: dict[str, set[type]] = {"bool": {bool}, "int": {int}, "float": {int, float}}
-    if types - natives[dtype.kind]:
-        items = [_coerce(item, dtype, declared) for item in items]
-    if dtype.kind == "float":
-        return _to_floats(items, dtype, declared or int not in types)
-    try:
-        return np.fromiter(items, dtype.numpy, len(items))
-    except OverflowError:
-        bounds = np.iinfo(dtype.numpy)
-        raise _too_large(
-            next(i for i in items if not bounds.min <= i <= bounds.max), dtype
-        ) from None
+    stored = np.dtype(np.float64) if dtype.kind == "float" else dtype.numpy
+    # `struct` is the fastest converter, and refuses all that does not fit but for a bool.
+    pack, packed = struct.Struct(f"{len(items)}{stored.char}").pack, None
+    if dtype.kind != "bool" and (declared or no_bools):
+        with suppress(struct.error):
+            packed = pack(*items)
+    if packed is None:
+        if set(map(type, items)) - _NATIVE[dtype.kind]:
+            items = [_coerce(item, dtype, declared) for item in items]
+        try:
+            packed = pack(*items)
+        except struct.error:
+            bounds = np.iinfo("int64" if dtype.kind == "float" else stored.name)
+            raise _too_large(
+                next(i for i in items if not bounds.min <= i <= bounds.max), dtype
+            ) from None
+    values = np.frombuffer(bytearray(packed), stored)
+    return _to_floats(items, values, dtype, declared) if dtype.kind == "float" else values
 
 
 def _too_large(value: float, dtype: DType) -> DataError:
@@ -158,8 +182,7 @@ def _coerce(item: Any, dtype: DType, declared: bool) -> Any:
     raise _refuse(item, dtype.name)
 
 
-def _to_floats(items: list[Any], dtype: DType, may_round: bool) -> Array:
-    wide = np.fromiter(items, np.float64, len(items))
+def _to_floats(items: list[Any], wide: Array, dtype: DType, may_round: bool) -> Array:
     if not may_round:
         for at in np.flatnonzero(np.abs(wide) >= 2**53).tolist():
             item = items[at]
@@ -199,7 +222,7 @@ def to_tensor(samples: list[Any], spec: FieldSpec) -> LoDTensor:
         sizes = [math.prod(spec.row)] if depth == 1 and spec.row and all(spec.row) else spec.row
     for size in sizes:
         items = _unnest_exactly(items, size)
-    values = to_array(items, spec.dtype, spec.declared)
+    values = to_array(items, spec.dtype, spec.declared, spec.no_bools)
     return LoDTensor.wrap(values.reshape(height, *spec.row), levels)
 
 
@@ -210,7 +233,7 @@ def is_exact(value: Any) -> bool:
 
 def _integers(items: list[Any], key: str, dtype: str) -> Ints:
     try:
-        return to_array(items, dtypes.BY_NAME[dtype], declared=False).view(np.int64)
+        return to_array(items, dtypes.BY_NAME[dtype]).view(np.int64)
     except DataError:
         raise DataError(f'"{key}" must hold integers that are not negative') from None
 
@@ -232,8 +255,8 @@ def exact_column(tensors: list[Any]) -> Column:
     if len(tensors) == 1 and isinstance(tensors[0], dict) and "rows" in tensors[0]:
         return _sparse_column(tensors[0])
     try:
-        names = {tensor["dtype"] for tensor in tensors}
-        shapes, lods, datas = ([t[key] for t in tensors] for key in ("shape", "lod", "data"))
+        names = set(map(itemgetter("dtype"), tensors))
+        shapes, lods, datas = (list(map(itemgetter(k), tensors)) for k in ("shape", "lod", "data"))
         if set(map(len, tensors)) != {4}:
             raise KeyError
     except (KeyError, TypeError):

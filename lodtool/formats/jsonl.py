@@ -2,10 +2,12 @@
 
 import binascii
 import codecs
+import io
 import re
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from itertools import compress
 from typing import Any, Literal
 
 import numpy as np
@@ -59,11 +61,14 @@ class Lines:
     records: range
     form: Form
 
-    def _lines(self) -> tuple[list[bytes], list[int]]:
-        text = bytes(read_stored(self.source, self.start, self.start + self.size))
-        lines = [line.removeprefix(codecs.BOM_UTF8) for line in text.splitlines()]
-        numbers = [n for n, line in enumerate(lines, self.first_line) if line.strip(_SPACE)]
-        return [lines[number - self.first_line] for number in numbers], numbers
+    def _text(self) -> bytes:
+        return bytes(read_stored(self.source, self.start, self.start + self.size))
+
+    def _lines(self, text: bytes) -> tuple[list[bytes], list[int]]:
+        lines = [line.lstrip(_SPACE) for line in io.BytesIO(text).readlines()]
+        return list(filter(None, lines)), list(
+            compress(range(self.first_line, self.first_line + len(lines)), lines)
+        )
 
     def _parse(self, lines: list[bytes], numbers: list[int]) -> list[Any]:
         rows: list[Any] = []
@@ -75,15 +80,18 @@ class Lines:
         return rows
 
     def first_row(self) -> Any:
-        lines, numbers = self._lines()
+        lines, numbers = self._lines(self._text())
         return self._parse(lines[:1], numbers)[0]
 
     def observe(self, names: list[str]) -> list[Seen]:
-        rows = [row for row in self._parse(*self._lines()) if type(row) is dict]
+        rows = [row for row in self._parse(*self._lines(self._text())) if type(row) is dict]
         return [Seen.of([row[name] for row in rows if name in row]) for name in names]
 
     def read(self) -> Iterator[Batch]:
-        lines, numbers = self._lines()
+        lines, numbers = self._lines(text := self._text())
+        if self.form.kind != "exact" and b"true" not in text and b"false" not in text:
+            specs = {name: replace(spec, no_bools=True) for name, spec in self.form.specs.items()}
+            self = replace(self, form=replace(self.form, specs=specs))
         step = self.form.batch_size
         place = Place(
             self.source.name, self.records.start, len(self.records), lines=numbers[::step]
@@ -127,7 +135,7 @@ class Lines:
 
 
 def _not_json(line: bytes, error: orjson.JSONDecodeError) -> str:
-    if line.endswith(UNFINISHED):
+    if line.rstrip().endswith(UNFINISHED):
         return "the line is unfinished: the command that wrote it failed"
     if line.strip() in (b"[", b"{"):
         return "expected one JSON value a line, not one spread over many; `jq -c` converts it"
@@ -266,14 +274,14 @@ class JsonLinesReader(CountedReader):
     def _cut(self, form: Form) -> Iterator[Lines]:
         start, line, record, size = 0, 1, 0, _TEXT_BYTES
         while text := self.source.peek(start, size):
-            lines, last = text.splitlines(keepends=True), len(text) < size
+            lines, last = io.BytesIO(text).readlines(), len(text) < size
             if max(map(len, lines)) > MAX_LINE_BYTES:
                 message = f"the line is longer than the limit of {MAX_LINE_BYTES:,} bytes"
                 where = Location(self.source.name, line=line + len(lines) - 1)
                 raise DataError(message, "json", where)
             if not last:
                 lines.pop()
-            filled = [at for at, one in enumerate(lines) if one.strip(_SPACE)]
+            filled = [at for at, one in enumerate(lines) if one.lstrip(_SPACE)]
             if not last and (spare := len(filled) % form.batch_size):
                 del lines[filled[-spare] :], filled[-spare:]
             if not lines:

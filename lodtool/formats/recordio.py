@@ -92,6 +92,14 @@ class RecordIOReader(Reader):
 
     def _decoding(self, item: Run | Chunk | Finding, size: int) -> Iterator[Span]:
         for piece in spans.divide(self.source, item, size) if isinstance(item, Chunk) else [item]:
+            seams = self._seams
+            if (
+                isinstance(piece, Part)
+                and seams
+                and seams.chunk is item
+                and not seams.owns_records(piece)
+            ):
+                piece.signature = b""  # It is known by now that there is nothing to guess.
             yield Ready([piece]) if isinstance(piece, Finding) else piece
 
     def copy_spans(
@@ -121,8 +129,7 @@ class RecordIOReader(Reader):
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)
             elif is_cut(chunk):
-                for piece in Seeker(self.source, chunk).dice():
-                    yield Ready([piece], len(piece.data))
+                yield from Seeker(self.source, chunk).dice()
             else:
                 yield from stored.slices(self.source, chunk, size, keep)
 

@@ -91,7 +91,7 @@ class Column:
             own = take_ranges(offsets, cuts[:-1], counts) - np.repeat(offsets[cuts[:-1]], counts)
             levels.append(Level(own, to_offsets(counts)))
             cuts = offsets[cuts]
-        dims = np.empty((len(samples), tensor.data.ndim), np.int64)
+        dims = np.empty((len(samples), tensor.data.ndim), np.int64, order="F")
         dims[:, 0], dims[:, 1:] = np.diff(cuts), tensor.data.shape[1:]
         dtype = dtype or dtypes.from_numpy(tensor.data.dtype)
         return cls(dtype, dims, levels, tensor.data.reshape(-1))
@@ -175,7 +175,11 @@ class Column:
     def merged_lod(self) -> list[Ints]:
         """The LoD of all the records' samples together. Each record's must be valid."""
         return [
-            to_offsets(np.delete(np.diff(offsets), bounds[1:-1] - 1))
+            to_offsets(
+                offsets[1::2]  # One sequence a record.
+                if len(offsets) == 2 * len(self)
+                else np.delete(np.diff(offsets), bounds[1:-1] - 1)
+            )
             for offsets, bounds in self.levels
         ]
 

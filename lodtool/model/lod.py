@@ -16,10 +16,13 @@ import numpy as np
 from lodtool.errors import DataError, Finding, Location, UsageError, plural
 from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import to_offsets
+from lodtool.model.rules import Level, first_faults
 
 Levels = Sequence[Sequence[int] | Array]
 # Stands for the height of a scalar, which no LoD fits.
 NO_ROWS = -1
+# From this many offsets on, the bulk rules are the faster for a single LoD too.
+_LONG_LEVEL = 1000
 
 
 def as_levels(levels: Levels) -> list[Ints]:
@@ -38,17 +41,20 @@ def as_levels(levels: Levels) -> list[Ints]:
 
 def check(levels: Levels, height: int | None = None) -> bool:
     """Paddle's CheckLoD: whether this is a valid relative LoD for a tensor of `height` rows."""
-    return next(_faults(_as_lists(levels), height, False), None) is None
+    return _is_valid(as_levels(levels), height, False)
 
 
 def check_abs(levels: Levels, height: int | None = None) -> bool:
     """Paddle's CheckAbsLoD: whether this is a valid absolute LoD."""
-    return next(_faults(_as_lists(levels), height, True), None) is None
+    return _is_valid(as_levels(levels), height, True)
 
 
 def faults(levels: Levels, height: int | None = None, *, absolute: bool = False) -> list[Finding]:
     """Say which rules the LoD breaks, most basic first. A valid LoD gives an empty list."""
-    lists = _as_lists(levels)
+    arrays = as_levels(levels)
+    if _is_valid(arrays, height, absolute):
+        return []
+    lists = [level.tolist() for level in arrays]
     found = list(_faults(lists, height, absolute))
     if found and (hint := _hint(lists, height, absolute)):
         found[0] = Finding(found[0].rule, f"{found[0].message}; {hint}", found[0].location)
@@ -61,8 +67,12 @@ def require(levels: Levels, height: int | None = None, *, absolute: bool = False
         raise found[0].to_error()
 
 
-def _as_lists(levels: Levels) -> list[list[int]]:
-    return [level.tolist() for level in as_levels(levels)]
+def _is_valid(levels: list[Ints], height: int | None, absolute: bool) -> bool:
+    if not levels or len(levels[-1]) < _LONG_LEVEL:
+        return next(_faults([level.tolist() for level in levels], height, absolute), None) is None
+    heights = levels[-1][-1:] if height is None else np.array([height])
+    bulk = [Level(level, np.array([0, len(level)])) for level in levels]
+    return not first_faults(bulk, heights, absolute)[0]
 
 
 def _faults(levels: list[list[int]], height: int | None, absolute: bool) -> Iterator[Finding]:

@@ -14,6 +14,8 @@ from lodtool.model.dtypes import Array, Ints
 
 # One vectorised copy costs about as much as this many slice assignments.
 _SLICES_A_CALL = 24
+# Up to this many bytes, copying too much is cheaper than sorting ranges by size.
+_SHORT_RANGE = 96
 
 
 def to_offsets(lengths: Array) -> Ints:
@@ -52,6 +54,12 @@ def windows(data: Array, width: int) -> Array:
     return np.ndarray((len(data) - width + 1,), _opaque(width), data, 0, (1,))
 
 
+def _padded_windows(data: Array, starts: Ints, width: int) -> Array:
+    if starts.max() + width > len(data):
+        data = np.concatenate([data, np.zeros(width, np.uint8)])
+    return windows(data, width)
+
+
 def copy_ranges(source: Array, starts: Ints, target: Array, places: Ints, sizes: Ints) -> None:
     """Copy `sizes[i]` bytes from `source[starts[i]]` to `target[places[i]]`, for every i."""
     if len(sizes) > _SLICES_A_CALL and sizes.max() < 1 << 16:
@@ -76,6 +84,15 @@ def gather(source: Array, starts: Ints, sizes: Ints) -> Array:
     if len(sizes) and 0 < (size := int(sizes[0])) < 1 << 16 and not np.count_nonzero(sizes != size):
         joined: Array = windows(source, size)[starts].view(np.uint8)
         return joined
+    if len(sizes) > _SLICES_A_CALL and 0 < (widest := int(sizes.max())) <= _SHORT_RANGE:
+        unit = int(np.bitwise_or.reduce(sizes) | 8)
+        unit &= -unit
+        if widest <= 4 * unit:
+            # Take the widest range's bytes for each, then drop what is too much.
+            items = _padded_windows(source, starts, widest)[starts].view(f"u{unit}")
+            masks = np.arange(0, widest, unit) < np.arange(widest + 1)[:, None]
+            joined = items.compress(masks.take(sizes, axis=0).ravel()).view(np.uint8)
+            return joined
     places = to_offsets(sizes)
     joined = np.empty(places[-1], np.uint8)
     copy_ranges(source, starts, joined, places[:-1], sizes)
@@ -101,12 +118,23 @@ def interleave(columns: list[tuple[Array, Ints, Ints] | bytes], count: int) -> t
     offsets = to_offsets(totals)
     joined = np.empty(offsets[-1], np.uint8)
     places = offsets[:-1].copy()
-    for column in columns:
-        if not isinstance(column, bytes):
-            source, starts, sizes = column
+    if not count:
+        return joined, offsets
+    least = [len(c) if isinstance(c, bytes) else int(c[2].min()) for c in columns]
+    following = sum(least)
+    for column, shortest in zip(columns, least, strict=True):
+        following -= shortest
+        if isinstance(column, bytes):
+            if column:
+                windows(joined, len(column))[places] = np.void(column)
+                places += len(column)
+            continue
+        source, starts, sizes = column
+        widest = int(sizes.max())
+        # Bytes copied past a range's end do no harm if the columns after it will cover them.
+        if 0 < widest <= min(shortest + min(following, _SHORT_RANGE), 1 << 12):
+            windows(joined, widest)[places] = _padded_windows(source, starts, widest)[starts]
+        else:
             copy_ranges(source, starts, joined, places, sizes)
-            places += sizes
-        elif column and count:
-            windows(joined, len(column))[places] = np.void(column)
-            places += len(column)
+        places += sizes
     return joined, offsets

@@ -14,6 +14,7 @@ from lodtool.formats.reader import Done, Reader
 from lodtool.formats.sink import TARGETS, SinkOptions
 from lodtool.model import casts
 from lodtool.model.dtypes import DType
+from lodtool.ops.handover import hand_over
 from lodtool.ops.merge import Copied
 from lodtool.ops.transform import Transform
 from lodtool.storage import paths as names
@@ -58,7 +59,11 @@ class _Recipe:
                 plan = Decoder(gpu, "records" if as_is else "columns", self.changes).plan(
                     inputs, plan
                 )
-            sink.write(counted(inputs.map(job, plan, threads=sink.threads)), out)
+            results = inputs.map(job, plan)
+            if sink.threads and not gpu:
+                parses = self.to != "recordio" or bool(self.changes or inputs.fields.keep)
+                results = (done for _, done in hand_over(inputs, job, plan, parses))
+            sink.write(counted(results), out)
         return Copied(total, out.size)
 
     def run_task(self, task: Task) -> Copied:

@@ -20,7 +20,8 @@ from lodtool.formats.reader import LARGE_SPAN, Reader, Ready
 from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import same_bytes
 from lodtool.ops.compare import Found, Rules, compare_batches, compare_blocks
-from lodtool.ops.regroup import Samples, hand_over, holds_model, read_samples
+from lodtool.ops.handover import hand_over, holds_model
+from lodtool.ops.regroup import Samples, read_samples
 from lodtool.storage.spans import Place
 from lodtool.wire.records import Records
 from lodtool.wire.window import SLACK

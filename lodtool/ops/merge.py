@@ -1,13 +1,20 @@
 """Joins datasets end to end, or record by record."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import Unpack
+from typing import TYPE_CHECKING, Unpack
 
 from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.batch import is_numbered
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
+from lodtool.formats.reader import Reader
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, output_layout, stored_stream
+
+if TYPE_CHECKING:
+    from lodtool.model.column import FieldType
+
+_HEADS_A_TASK = 256
 
 
 @dataclass
@@ -67,17 +74,29 @@ def _holds_tables(inputs: Inputs) -> bool:
     return sparse and len(models) == len(inputs.readers)
 
 
+def _read_heads(readers: list[Reader]) -> "list[tuple[str, dict[str, FieldType] | None]]":
+    heads = ((reader.source.name, reader.head()) for reader in readers)
+    return [(path, batch.first_schema()) for path, batch in heads if batch is not None]
+
+
+def _first_schemas(inputs: Inputs) -> "Iterator[tuple[str, dict[str, FieldType] | None]]":
+    readers = inputs.readers
+    for reader in readers:
+        reader.prepare(inputs.workers)
+    groups = (readers[at : at + _HEADS_A_TASK] for at in range(0, len(readers), _HEADS_A_TASK))
+    # A pipe or a table can be read further only by the process that opened it.
+    threads = any(reader.threads or reader.source.size is None for reader in readers)
+    for _, heads in inputs.work(_read_heads, groups, threads):
+        yield from heads
+
+
 def require_one_schema(inputs: Inputs) -> None:
     """Refuse inputs whose first records differ by the `schema` rule, or in their own names."""
     from lodtool.model.column import schema_change
 
     first = None
-    for reader in inputs.readers:
-        reader.prepare(inputs.workers)
-        if (batch := reader.head()) is None:
-            continue
-        fields = batch.first_schema()
-        first = first or (reader.source.name, fields)
+    for path, fields in _first_schemas(inputs):
+        first = first or (path, fields)
         name, expected = first
         if fields is None or expected is None:
             if fields is expected:
@@ -90,5 +109,5 @@ def require_one_schema(inputs: Inputs) -> None:
         else:
             continue
         message = f"its first record differs from that of {name}: it has {change}"
-        where = Location(reader.source.name)
-        raise DataError(f"{message}; `merge --allow-mixed` joins them anyway", "schema", where)
+        hint = "`merge --allow-mixed` joins them anyway"
+        raise DataError(f"{message}; {hint}", "schema", Location(path))

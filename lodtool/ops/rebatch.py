@@ -18,7 +18,8 @@ from lodtool.formats.reader import LARGE_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
 from lodtool.model.dtypes import Ints
 from lodtool.model.ranges import to_offsets
-from lodtool.ops.regroup import TASK_RECORDS, Samples, hand_over, read_samples, write_chunks
+from lodtool.ops.handover import hand_over
+from lodtool.ops.regroup import TASK_RECORDS, Samples, read_samples, write_chunks
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import Layout
 

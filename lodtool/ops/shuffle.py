@@ -22,7 +22,8 @@ from lodtool.formats.reader import SMALL_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
 from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import copy_ranges, to_offsets
-from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, hand_over, write_chunks
+from lodtool.ops.handover import hand_over
+from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, write_chunks
 from lodtool.sizes import parse_size
 from lodtool.storage.paths import blaming
 from lodtool.storage.piles import Packet, Piles, Strings, deal

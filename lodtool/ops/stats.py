@@ -17,7 +17,7 @@ from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import LARGE_SPAN
 from lodtool.model.column import Block, Column, FieldType
 from lodtool.model.summaries import Lengths, Values, computable, tally
-from lodtool.ops.regroup import holds_model
+from lodtool.ops.handover import holds_model
 from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.
 
 # With more distinct values than this, a field is taken for ids, unless it is named as the label.

@@ -148,8 +148,7 @@ def validate(
     with Inputs(paths, scheduler=scheduler, **settings) as inputs:
         tallies = {reader: _Tally(reader.source.name) for reader in inputs.readers}
         first: list[Schema] = []
-        workers = inputs.workers if inputs.workers.is_local else Workers(1)
-        plan = inputs.plan_each(partial(_spans, quick, workers))
+        plan = inputs.plan_each(partial(_spans, quick, inputs if inputs.workers.is_local else None))
         if gpu:
             from lodtool.formats.screen import Checker
 
@@ -177,9 +176,9 @@ def validate(
     return [tally.finish(allow_empty, strict) for tally in tallies.values()]
 
 
-def _spans(quick: bool, workers: Workers, reader: Reader) -> Iterator[Span]:
+def _spans(quick: bool, inputs: Inputs | None, reader: Reader) -> Iterator[Span]:
     try:
-        reader.prepare(workers)
+        reader.prepare(inputs.workers if inputs else Workers(1))
         if quick and isinstance(reader, RecordIOReader):
             yield from reader.copy_spans(LARGE_SPAN, None, lambda chunk: False)
         else:

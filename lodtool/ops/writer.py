@@ -37,7 +37,7 @@ class Writer:
         self._output = open_recordio(Guard(), path, force)
         self._abort = weakref.finalize(self, self._output.abort)
         self._pool = ThreadPoolExecutor(self._jobs)
-        self._encoding: deque[Future[bytes]] = deque()
+        self._encoding: deque[Future[bytearray]] = deque()
         self._payload, self._bounds = bytearray(), [0]
         self.records = 0
 

@@ -1,5 +1,6 @@
 """A chunk's payload as if it were inflated: any stretch can be read, or made a chunk of its own."""
 
+import threading
 from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_right
@@ -15,6 +16,7 @@ from lodtool.wire.window import thread_window
 
 END = 1 << 62
 Pieces = list[bytes | memoryview]
+_latest = threading.local()
 
 
 class Payload(ABC):
@@ -125,13 +127,21 @@ class BlockPayload(Payload):
 
     def around(self, handle: Handle, start: int, stop: int) -> tuple[int, memoryview]:
         first, last = self._block(start), self._block(stop - 1) + 1
+        # Searching and reading in order ask for the same block many times in a row.
+        payload, held, data = getattr(_latest, "blocks", (None, range(0), None))
+        if payload is self and first in held and last - 1 in held:
+            return self.positions[held.start], data
+        _latest.blocks = None, range(0), None
         base, size = self.offsets[first], self.positions[last] - self.positions[first]
         stored, window = handle.read(base, self.offsets[last] - base), thread_window("seek")
         try:
             blocks.inflate_blocks(stored, 0, len(stored), window, size, set())
         except blocks.BlockError as error:
             raise blocks.block_fault(error, base) from None
-        return self.positions[first], window.data[: window.fill]
+        data = window.data[: window.fill]
+        if size <= CHUNK_BYTES:
+            _latest.blocks = self, range(first, last), data
+        return self.positions[first], data
 
     def chunk(self, handle: Handle, starts: "array[int]") -> Stored:
         """Only the blocks at the two ends are encoded again."""

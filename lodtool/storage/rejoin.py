@@ -86,7 +86,8 @@ def openings(handle: Handle, payload: Payload, start: int, stop: int) -> Iterato
     while start < stop:
         data = payload.read(handle, start, min(start + step, stop) + OPENING_BYTES - 1)
         for at in search.record_openings(data):
-            if judge(handle, payload, start + at) is not None:
+            plausible = search.parse_framed(data[at : at + 512]) is not None
+            if plausible and judge(handle, payload, start + at) is not None:
                 yield start + at
         start, step = start + step, min(2 * step, 1 << 20)
 

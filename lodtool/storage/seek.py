@@ -3,6 +3,7 @@
 from array import array
 from collections.abc import Iterator
 from contextlib import contextmanager
+from dataclasses import dataclass
 
 from lodtool.errors import DataError
 from lodtool.storage import index
@@ -75,10 +76,27 @@ class Seeker:
             for starts in batches(self._find(handle, payload, start, stop)):
                 yield payload.records(handle, starts)
 
-    def dice(self) -> Iterator[Stored]:
+    def dice(self) -> list["Splice"]:
         """The chunk as chunks of a few MiB."""
         with self._open() as (handle, payload):
             if self.chunk.layout == FLUID_SNAPPY:
                 index.verify_chunk(handle, self.chunk)
-            for starts in batches(self._find(handle, payload, 0, self.chunk.records)):
-                yield payload.chunk(handle, starts)
+            found = self._find(handle, payload, 0, self.chunk.records)
+        parts = list(batches(found))
+        return [Splice(self, starts, self.chunk.size // len(parts)) for starts in parts]
+
+    def splice(self, starts: "array[int]") -> Stored:
+        with self._open() as (handle, payload):
+            return payload.chunk(handle, starts)
+
+
+@dataclass
+class Splice:
+    """A span that makes some records of a large chunk a chunk of their own."""
+
+    seeker: Seeker
+    starts: "array[int]"
+    size: int
+
+    def read(self) -> Iterator[Stored]:
+        yield self.seeker.splice(self.starts)

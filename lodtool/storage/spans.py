@@ -76,6 +76,12 @@ def _quirks(quirks: set[str], where: Location) -> list[Finding]:
     return findings
 
 
+def _batch_bytes(window: Window, elastic: bool) -> int:
+    """Each field costs a fixed time a batch, so an `elastic` batch grows with their number."""
+    fields = U32.unpack_from(window.data, U32.size)[0] if elastic and window.fill >= 8 else 0
+    return min(max(WINDOW_BYTES, fields * WINDOW_BYTES // 16), 5 * WINDOW_BYTES)
+
+
 def read_stored(source: Source, start: int, stop: int) -> memoryview:
     """Read into this thread's buffer, which the next call overwrites."""
     window = thread_window("stored")
@@ -93,6 +99,7 @@ class Run:
     first: Chunk
     stop: int
     records: int
+    elastic: bool = field(default=False, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -115,7 +122,8 @@ class Run:
                 fault = error.to_finding().within(index.locate(self.source, chunk))
             if quirks:
                 yield from _quirks(quirks, index.locate(self.source, chunk))
-            if fault or window.fill >= WINDOW_BYTES or chunk.stop >= self.stop:
+            full = window.fill >= WINDOW_BYTES and window.fill >= _batch_bytes(window, self.elastic)
+            if fault or full or chunk.stop >= self.stop:
                 if len(bounds) > 1:
                     yield replace(place, count=len(bounds) - 1), Records(window.data, bounds)
                 if fault:
@@ -201,6 +209,7 @@ class Part:
     signature: bytes
     """How the chunk's first record opens. Its other records most likely open the same way."""
     entry: Position | None = None
+    elastic: bool = False
 
     @property
     def size(self) -> int:
@@ -256,7 +265,7 @@ class Part:
         while True:
             bounds, leave, fault = [0], None, None
             try:
-                enough = max(WINDOW_BYTES, self._needed(window, 0, at))
+                enough = max(_batch_bytes(window, self.elastic), self._needed(window, 0, at))
                 at = feed.inflate(at, self.stop, window, enough)
                 bounds += frame(window.data, 0, window.fill)
                 if at >= self.stop:
@@ -359,7 +368,7 @@ def group(
         if isinstance(item, Chunk):
             limit = item.offset + stored_limit(item.layout, size)
             if item.stop <= limit or not item.records or not is_divisible(item):
-                run = Run(source, item, item.stop, item.records)
+                run = Run(source, item, item.stop, item.records, elastic=size >= WINDOW_BYTES)
                 continue
         yield item
     if run:
@@ -386,4 +395,12 @@ def divide(source: Source, chunk: Chunk, size: int) -> Iterator[Part | Finding]:
     step += -step % BLOCK_BYTES
     for start in range(chunk.start, chunk.stop, step):
         known = entry if start == chunk.start else None
-        yield Part(source, chunk, start, min(start + step, chunk.stop), signature, known)
+        yield Part(
+            source,
+            chunk,
+            start,
+            min(start + step, chunk.stop),
+            signature,
+            known,
+            size >= WINDOW_BYTES,
+        )

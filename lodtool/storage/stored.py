@@ -18,7 +18,7 @@ from lodtool.wire.window import Window
 class Stored(NamedTuple):
     """Bytes for a RecordIO output."""
 
-    data: bytes | memoryview
+    data: bytes | bytearray | memoryview
     records: int
     whole: bool = True
     """Whether these are whole chunks. Of a chunk's slices, the last carries its records."""

@@ -13,7 +13,7 @@ from lodtool.errors import DataError, UsageError
 from lodtool.limits import MAX_INFLATED_BYTES
 from lodtool.wire import blocks
 from lodtool.wire.blocks import STREAM_MAGIC
-from lodtool.wire.records import Records, frame, framing_fault
+from lodtool.wire.records import Records, frame_exactly
 from lodtool.wire.window import Window
 
 MAGIC = b"\x04\x03\x02\x01"
@@ -185,11 +185,7 @@ def read_records(chunk: Chunk, payload: memoryview, window: Window, quirks: set[
     verify(chunk, payload)
     start = window.fill
     inflate(chunk, payload, window, quirks)
-    ends = frame(window.data, start, window.fill)
-    overrun = (ends[-1] if ends else start) != window.fill
-    if overrun or len(ends) != chunk.records:
-        raise framing_fault(chunk.records, len(ends), overrun)
-    return ends
+    return frame_exactly(window.data, start, window.fill, chunk.records)
 
 
 def each_chunk(data: memoryview, first: Chunk | None = None) -> Iterator[tuple[Chunk, memoryview]]:
@@ -203,7 +199,7 @@ def each_chunk(data: memoryview, first: Chunk | None = None) -> Iterator[tuple[C
         yield chunk, data[start:at]
 
 
-def decode_chunks(data: bytes | memoryview) -> Records:
+def decode_chunks(data: bytes | bytearray | memoryview) -> Records:
     """The records of some whole chunks."""
     window, bounds = Window(), [0]
     for chunk, payload in each_chunk(memoryview(data)):
@@ -211,18 +207,18 @@ def decode_chunks(data: bytes | memoryview) -> Records:
     return Records(window.data, bounds)
 
 
-def seal(layout: Layout, records: int, pieces: list[bytes | memoryview]) -> bytes:
+def seal(layout: Layout, records: int, pieces: list[bytes | memoryview]) -> bytearray:
     """Put a header before the pieces of a stored payload."""
-    checksum, running = 0, checksums(layout.dialect)[0]
-    for piece in pieces:
-        checksum = running(piece, checksum)
-    size, codec = sum(map(len, pieces)), CODEC_IDS[layout.dialect][layout.codec]
-    if layout.dialect == "go":
-        return b"".join([HEADER.pack(MAGIC, checksum, codec, size, records), *pieces])
-    return b"".join([HEADER.pack(MAGIC, records, checksum, codec, size), *pieces])
+    data = bytearray().join([bytes(HEADER_BYTES), *pieces])
+    checksum = checksums(layout.dialect)[0](memoryview(data)[HEADER_BYTES:], 0)
+    size, codec = len(data) - HEADER_BYTES, CODEC_IDS[layout.dialect][layout.codec]
+    is_go = layout.dialect == "go"
+    fields = (checksum, codec, size, records) if is_go else (records, checksum, codec, size)
+    HEADER.pack_into(data, 0, MAGIC, *fields)
+    return data
 
 
-def encode_chunk(records: Records, layout: Layout) -> bytes:
+def encode_chunk(records: Records, layout: Layout) -> bytearray:
     payload = records.payload
     pieces: list[bytes | memoryview]
     if layout.codec == "none":

@@ -42,15 +42,23 @@ def _data_headers(column: Column) -> Piece:
     dims = column.dims
     if not len(dims):
         return b""
-    varying = np.flatnonzero((dims != dims[0]).any(axis=0))
-    if not len(varying):
+    varying = [axis for axis in dims.T if np.count_nonzero(axis != axis[0])]
+    if not varying:
         return tensors.encode_data_header(column.dtype, tuple(dims[0].tolist()))
-    # Finding distinct numbers is many times faster than finding distinct rows.
-    keys = dims[:, varying[0]] if len(varying) == 1 else dims
-    _, firsts, which = np.unique(keys, True, True, axis=0 if keys.ndim > 1 else None)
-    headers = [tensors.encode_data_header(column.dtype, tuple(d)) for d in dims[firsts].tolist()]
-    sizes = np.array([len(header) for header in headers])
-    which = which.reshape(-1)
+    if len(varying) == 1 and varying[0].max() < 4 * len(dims):
+        # Small heights are their own keys, which saves a sort.
+        which = varying[0]
+        examples = np.full(which.max() + 1, -1)
+        examples[which] = np.arange(len(which))
+    else:
+        keys = np.ascontiguousarray(dims).view(f"V{dims[0].nbytes}") if varying[1:] else varying[0]
+        _, examples, which = np.unique(keys, return_index=True, return_inverse=True)
+    used = np.flatnonzero(examples >= 0)
+    headers = [
+        tensors.encode_data_header(column.dtype, tuple(d)) for d in dims[examples[used]].tolist()
+    ]
+    sizes = np.zeros(len(examples), np.int64)
+    sizes[used], which = [len(header) for header in headers], which.reshape(-1)
     return np.frombuffer(b"".join(headers), np.uint8), to_offsets(sizes)[which], sizes[which]
 
 

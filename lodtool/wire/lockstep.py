@@ -5,7 +5,7 @@ together. A lane that breaks a rule drops out as broken. One whose schema differ
 lane's waits for another round. What is too rare to be worth a round goes to the plain parser.
 """
 
-from array import array
+import struct
 from collections import defaultdict
 from dataclasses import dataclass
 from functools import partial
@@ -221,7 +221,7 @@ def parse_records(records: Records) -> Parsed:
     data = np.frombuffer(records.data, np.uint8)
     if len(data) < records.bounds[-1] + SLACK:
         data = np.concatenate([data, np.zeros(SLACK, np.uint8)])
-    bounds = np.frombuffer(array("q", records.bounds), np.int64)
+    bounds = np.frombuffer(struct.pack(f"{len(records) + 1}q", *records.bounds), np.int64)
     pending = np.arange(len(records))
     found: list[tuple[Ints, list[_Field]]] = []
     broken = [pending[:0]]

@@ -3,8 +3,9 @@
 import struct
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import accumulate, pairwise
+from itertools import accumulate, pairwise, repeat
 
 from lodtool.errors import DataError, plural
 from lodtool.limits import MAX_RECORD_BYTES
@@ -76,6 +77,18 @@ def frame(data: bytes | memoryview, at: int, stop: int) -> list[int]:
     if at > stop and ends:
         ends.pop()
     return ends
+
+
+def frame_exactly(data: bytes | memoryview, at: int, stop: int, count: int) -> list[int]:
+    """`frame`, for bytes that must be just `count` records. Knowing the count saves a third."""
+    start, unpack = at, U32.unpack_from
+    with suppress(struct.error):
+        if count * U32.size <= stop - at:
+            ends = [at := at + unpack(data, at)[0] + 4 for _ in repeat(None, count)]
+            if at == stop:
+                return ends
+    ends = frame(data, start, stop)
+    raise framing_fault(count, len(ends), overrun=(ends[-1] if ends else start) != stop)
 
 
 def framing_fault(stated: int, found: int, overrun: bool) -> DataError:

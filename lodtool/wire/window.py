@@ -1,9 +1,21 @@
 """A reusable buffer for inflated bytes. Fresh memory costs more to touch than Snappy to inflate."""
 
+import mmap
+import sys
 import threading
+from contextlib import suppress
 
 # Free bytes that always follow the contents, so that a parser may read a wide word at any position.
 SLACK = 64
+
+
+def _allocate(size: int) -> memoryview:
+    """Memory that costs nothing until it is touched, and then little."""
+    memory = mmap.mmap(-1, size, access=mmap.ACCESS_COPY)
+    if size >= 4 << 20 and sys.platform == "linux":
+        with suppress(OSError):
+            memory.madvise(mmap.MADV_HUGEPAGE)
+    return memoryview(memory)
 
 
 class Window:
@@ -16,7 +28,7 @@ class Window:
     def reserve(self, size: int) -> None:
         """Make room for `size` more bytes."""
         if (needed := self.fill + size + SLACK) > len(self.data):
-            grown = memoryview(bytearray(max(needed, len(self.data) * 3 // 2)))
+            grown = _allocate(max(needed, len(self.data) * 3 // 2))
             grown[: self.fill] = self.data[: self.fill]
             self.data = grown
 
