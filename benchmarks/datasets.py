@@ -7,7 +7,8 @@ import numpy as np
 from lodtool import LoDTensor
 from lodtool.wire.chunks import Layout, encode_chunk
 from lodtool.wire.records import Records
-from lodtool.wire.tensors import encode_count, encode_tensor
+from lodtool.wire.tensors import encode_count
+from lodtool.wire.values import encode_tensor
 
 # Records repeat after this many bytes, which is far beyond Snappy's reach.
 POOL_BYTES = 16 << 20

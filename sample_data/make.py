@@ -8,7 +8,8 @@ import numpy as np
 
 import lodtool
 from lodtool import LoDTensor
-from lodtool.wire.tensors import encode_count, encode_tensor
+from lodtool.wire.tensors import encode_count
+from lodtool.wire.values import encode_tensor
 
 
 def words(rng, lengths):

@@ -7,9 +7,10 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lodtool import DataError, LoDTensor, limits
-from lodtool.wire import lockstep, tensors
+from lodtool.wire import lockstep
 from lodtool.wire.columns import encode_columns
 from lodtool.wire.records import Records
+from lodtool.wire.values import decode_record, encode_tensor
 
 from . import reference
 from .support import datasets
@@ -25,7 +26,7 @@ def assert_parsers_agree(records):
             found[number] = tuple(column[at] for column in columns)
     for number, record in enumerate(records):
         try:
-            expected = tensors.decode_record(record)
+            expected = decode_record(record)
         except DataError:
             expected = None
         assert found[number] == expected
@@ -34,7 +35,7 @@ def assert_parsers_agree(records):
 @given(datasets(min_records=15))
 def test_decoding_and_encoding_are_exact(records):
     encoded = [reference.record(*record) for record in records]
-    assert [tensors.decode_record(one) for one in encoded] == records
+    assert [decode_record(one) for one in encoded] == records
     assert_parsers_agree(encoded)
     (group,) = lockstep.parse_records(Records.join(encoded)).groups
     assert list(map(bytes, encode_columns(group.columns, len(records)))) == encoded
@@ -67,8 +68,8 @@ def test_dims_of_every_width():
 @pytest.mark.parametrize("name", reference.DTYPE_IDS)
 def test_every_dtype(name):
     tensor = LoDTensor(np.array([[0], [1]]).astype(getattr(ml_dtypes, name, name)), [[0, 2]])
-    assert b"".join(tensors.encode_tensor(tensor)) == reference.tensor(tensor.data, tensor.lod)
-    assert tensors.decode_record(reference.record(tensor)) == (tensor,)
+    assert b"".join(encode_tensor(tensor)) == reference.tensor(tensor.data, tensor.lod)
+    assert decode_record(reference.record(tensor)) == (tensor,)
 
 
 @pytest.mark.parametrize(
@@ -83,5 +84,5 @@ def test_every_dtype(name):
 )
 def test_limits(record, says):
     with pytest.raises(DataError, match=says):
-        tensors.decode_record(record)
+        decode_record(record)
     assert len(lockstep.parse_records(Records.join([record] * 20)).broken) == 20

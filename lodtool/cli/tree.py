@@ -8,7 +8,7 @@ from rich.tree import Tree
 from lodtool.cli.terminal import printable
 from lodtool.errors import plural
 from lodtool.model import lod, selected_rows
-from lodtool.model.dtypes import Array
+from lodtool.model.arrays import Array
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
 

@@ -13,14 +13,16 @@ from cramjam import DecompressionError, snappy
 
 from lodtool.device import values
 from lodtool.model import lod
+from lodtool.model.arrays import Array
 from lodtool.model.casts import parse_cast
 from lodtool.model.column import Column
-from lodtool.model.dtypes import BY_NAME, DTYPES, Array, DType
+from lodtool.model.dtypes import BY_NAME, DTYPES, DType
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
 from lodtool.wire import blocks, chunks, tensors
 from lodtool.wire.chunks import Layout
 from lodtool.wire.records import Records
+from lodtool.wire.values import encode_tensor
 
 Random = np.random.Generator
 Cases = Iterator[tuple[Any, ...]]
@@ -127,7 +129,7 @@ def records(rng: Random) -> Cases:
         made = []
         for number in range(100):
             record = [(_tensor(rng, *kind), kind[0]) for kind in kinds]
-            pieces = [piece for field in record for piece in tensors.encode_tensor(*field)]
+            pieces = [piece for field in record for piece in encode_tensor(*field)]
             data = tensors.encode_count(fields) + b"".join(pieces)
             made.append(damage(rng, data) if number and rng.random() < 0.7 else data)
         yield made, tuple(field.type for field in tensors.parse_record(made[0], 0, len(made[0])))

@@ -11,7 +11,7 @@ from functools import cache
 import numpy as np
 
 from lodtool.device.gpu import CRC_PIECE, DeviceArray, Gpu
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import to_offsets
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 from lodtool.wire.records import U32

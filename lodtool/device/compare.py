@@ -16,15 +16,17 @@ from lodtool.device import cases, chunks, tensors, transfer, values
 from lodtool.device.gpu import Gpu
 from lodtool.errors import DataError
 from lodtool.model import casts, ranges
-from lodtool.model.column import Schema
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.rules import Level, first_faults
+from lodtool.model.schema import Schema
 from lodtool.model.selected_rows import Variable
 from lodtool.wire import varmsg
 from lodtool.wire.chunks import HEADER_BYTES, Chunk, checksums, parse_header, read_records
 from lodtool.wire.columns import encode_columns
 from lodtool.wire.records import U32, Records
-from lodtool.wire.tensors import encode_count, encode_tensor, load_tensor, parse_record
+from lodtool.wire.tensors import encode_count, parse_record
+from lodtool.wire.values import encode_tensor, load_tensor
 from lodtool.wire.variables import encode_variable
 from lodtool.wire.window import Window
 

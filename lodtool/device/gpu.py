@@ -11,7 +11,7 @@ import numpy as np
 
 from lodtool.errors import UsageError, plural
 from lodtool.limits import MAX_EMPTY_ELEMENTS
-from lodtool.model.dtypes import Array
+from lodtool.model.arrays import Array
 from lodtool.wire.blocks import BLOCK_BYTES, MAX_RATIO
 
 DeviceArray = Any

@@ -13,9 +13,10 @@ import numpy as np
 from lodtool.device import values
 from lodtool.device.gpu import DeviceArray, Gpu
 from lodtool.model import lod
-from lodtool.model.column import Column, Schema
+from lodtool.model.column import Column
 from lodtool.model.dtypes import DType
 from lodtool.model.rules import Level, first_faults
+from lodtool.model.schema import Schema
 
 
 @dataclass

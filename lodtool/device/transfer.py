@@ -10,7 +10,7 @@ import numpy as np
 from lodtool.device.gpu import DeviceArray, Gpu
 from lodtool.device.places import open_place
 from lodtool.errors import UsageError
-from lodtool.model.dtypes import Array
+from lodtool.model.arrays import Array
 from lodtool.model.ranges import to_offsets
 from lodtool.model.selected_rows import SelectedRows
 from lodtool.model.tensor import LoDTensor

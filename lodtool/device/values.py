@@ -10,7 +10,8 @@ import numpy as np
 
 from lodtool.device.gpu import DeviceArray, Gpu
 from lodtool.model import casts
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.arrays import Array
+from lodtool.model.dtypes import DType
 
 # With its sign dropped, a float whose bits are at least this is Inf or NaN.
 _NOT_FINITE = {

@@ -17,8 +17,9 @@ from lodtool.formats.reader import EVERYTHING, CountedReader, CountedSpan, Reade
 from lodtool.formats.variables import INT64, Load, Model, ModelReader, Slot, Stretch, elements
 from lodtool.formats.weights import Note
 from lodtool.model import dtypes
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.tensor import LoDTensor
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import Place

@@ -19,9 +19,11 @@ from lodtool.formats.sink import Sink
 from lodtool.formats.variables import INT64, pieces
 from lodtool.formats.weights import Note, flatten, gather, is_model, keep_blocks, keyed
 from lodtool.model import dtypes
-from lodtool.model.column import Block, Column, schema_change
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.column import Block, Column
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import as_bytes, to_offsets
+from lodtool.model.schema import schema_change
 from lodtool.storage.outputs import Output
 from lodtool.storage.paths import blaming
 from lodtool.wire.tensors import Buffer

@@ -11,8 +11,9 @@ import pyarrow as pa
 from lodtool import limits
 from lodtool.errors import DataError
 from lodtool.formats.arrow_layout import LAYOUT, Kind
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Column
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import as_bytes, take_ranges, to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.tensor import LoDTensor

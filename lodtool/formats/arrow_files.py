@@ -19,7 +19,7 @@ import pyarrow as pa
 
 from lodtool.errors import DataError, Location
 from lodtool.formats.arrow_layout import EMPTY_KEY
-from lodtool.model.dtypes import Ints
+from lodtool.model.arrays import Ints
 from lodtool.storage.paths import blaming
 from lodtool.storage.sources import Source, SourceFile
 from lodtool.storage.workers import Workers

@@ -27,8 +27,8 @@ from lodtool.formats.arrow_files import PIECE_BYTES, IpcFile, ParquetFile, Piece
 from lodtool.formats.arrow_layout import LAYOUT, RECORD, SAMPLE, Kind
 from lodtool.formats.batch import Batch, BlockBatch, Fields
 from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Reader, Span, Trimmed, overlap
+from lodtool.model.arrays import Ints
 from lodtool.model.column import Block
-from lodtool.model.dtypes import Ints
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import Place
 from lodtool.storage.workers import Workers

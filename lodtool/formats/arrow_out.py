@@ -21,8 +21,9 @@ from lodtool.formats.inputs import Inputs
 from lodtool.formats.outlet import Outlet
 from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
+from lodtool.model.arrays import Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import BY_NAME, Ints
+from lodtool.model.dtypes import BY_NAME
 from lodtool.model.ranges import to_offsets
 from lodtool.storage.outputs import Output
 

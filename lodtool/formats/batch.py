@@ -17,8 +17,9 @@ from lodtool.storage.spans import Place
 from lodtool.wire.records import Records
 
 if TYPE_CHECKING:
-    from lodtool.model.column import Block, FieldType
-    from lodtool.model.dtypes import Ints
+    from lodtool.model.arrays import Ints
+    from lodtool.model.column import Block
+    from lodtool.model.schema import FieldType
     from lodtool.model.selected_rows import Variable
 
 T = TypeVar("T")
@@ -162,7 +163,7 @@ class RecordBatch(Batch):
         return super().records() if self.fields.keep else self.data
 
     def first_record(self) -> dict[str, Variable]:
-        from lodtool.wire.tensors import decode_record
+        from lodtool.wire.values import decode_record
 
         try:
             return self.fields.apply(numbered(decode_record(self.data[0])))

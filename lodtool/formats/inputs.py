@@ -197,7 +197,7 @@ class Inputs:
                     yield reader, event
                 if not again:
                     reader.release(span)
-                done += span.size
+                done += 0 if getattr(span, "reread", False) else span.size
             self.progress(done, total)
 
     def map(

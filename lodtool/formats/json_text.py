@@ -14,8 +14,9 @@ import numpy as np
 import orjson
 
 from lodtool.errors import DataError
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import interleave, to_offsets
 from lodtool.wire.records import Records
 

@@ -15,8 +15,9 @@ import numpy as np
 from lodtool import limits
 from lodtool.errors import DataError, UsageError
 from lodtool.model import dtypes
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Column, Sparse
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.tensor import LoDTensor

@@ -22,7 +22,8 @@ from lodtool.formats.arrays_out import ArraysSink, Outgoing, plain, refusal
 from lodtool.formats.outlet import Outlet
 from lodtool.formats.variables import Load, Stretch, refuse_foreign
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.arrays import Array
+from lodtool.model.dtypes import DType
 from lodtool.storage.outputs import Output
 from lodtool.storage.sources import Source
 

@@ -18,6 +18,7 @@ from lodtool.model.column import Block, Column
 from lodtool.model.selected_rows import Shard, merge_ids
 from lodtool.storage.outputs import Output
 from lodtool.wire import tensors, variables
+from lodtool.wire.values import encode_headers
 
 # No tensor starts like this, so a combined file that ends with it is refused.
 UNFINISHED = b"\0\0\0\0fail"
@@ -54,7 +55,7 @@ class CombinedSink(ModelSink):
             column = weight.column
             if not weight.vocabulary:
                 dims = tuple(column.dims[0].tolist())
-                out.write(b"".join(tensors.encode_headers(column.lod(0), column.dtype, dims)))
+                out.write(b"".join(encode_headers(column.lod(0), column.dtype, dims)))
             _write_values(column, out)
 
 

@@ -8,7 +8,16 @@ from typing import Any
 
 from lodtool.errors import Finding
 from lodtool.formats.batch import Batch, RecordBatch
-from lodtool.formats.reader import EVERYTHING, Done, Failed, Reader, Ready, Span, overlap
+from lodtool.formats.reader import (
+    EVERYTHING,
+    LARGE_SPAN,
+    Done,
+    Failed,
+    Reader,
+    Ready,
+    Span,
+    overlap,
+)
 from lodtool.storage import index, spans, stored
 from lodtool.storage.seek import Seeker
 from lodtool.storage.sources import Source
@@ -90,8 +99,12 @@ class RecordIOReader(Reader):
         for item in spans.group(self.source, items, size):
             yield from self._decoding(item, size)
 
-    def _decoding(self, item: Run | Chunk | Finding, size: int) -> Iterator[Span]:
-        for piece in spans.divide(self.source, item, size) if isinstance(item, Chunk) else [item]:
+    def _decoding(
+        self, item: Run | Chunk | Finding, size: int, verify: bool = True
+    ) -> Iterator[Span]:
+        for piece in (
+            spans.divide(self.source, item, size, verify) if isinstance(item, Chunk) else [item]
+        ):
             seams = self._seams
             if (
                 isinstance(piece, Part)
@@ -124,7 +137,15 @@ class RecordIOReader(Reader):
                 if item.records and chunk.first_record + item.records <= wanted.start:
                     yield Ready([Stored(b"", item.records)])
                     continue
-            if isinstance(chunk, Finding) or layout not in (None, chunk.layout):
+            if (
+                isinstance(item, Chunk)
+                and item.layout.codec == "none"
+                and layout not in (None, item.layout)
+            ):
+                # The workers verify it first, which keeps them busier than if the planner did.
+                yield from stored.slices(self.source, item, LARGE_SPAN, keep=False, reread=True)
+                yield from self._decoding(item, size, verify=False)
+            elif isinstance(chunk, Finding) or layout not in (None, chunk.layout):
                 yield from self._decoding(item, size)
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)

@@ -26,10 +26,12 @@ from lodtool.formats.batch import Batch, BlockBatch, RecordBatch, numbered
 from lodtool.formats.hauls import Unit, hauls
 from lodtool.formats.inputs import Inputs, Plan
 from lodtool.formats.reader import Span
-from lodtool.model.column import Block, Column, Schema
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.column import Block, Column
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
+from lodtool.model.schema import Schema
 from lodtool.storage import spans
 from lodtool.storage.spans import Part, Place, Run
 from lodtool.storage.workers import Result, Task, Workers

@@ -11,8 +11,9 @@ from lodtool.errors import DataError, Finding, Location
 from lodtool.formats.batch import Batch, Fields, LastingBatch
 from lodtool.formats.reader import EVERYTHING, Reader, Ready, Span
 from lodtool.model import dtypes
+from lodtool.model.arrays import Array
 from lodtool.model.column import Block, Column, Sparse
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import as_bytes
 from lodtool.model.rules import Level
 from lodtool.model.selected_rows import SelectedRows, Variable

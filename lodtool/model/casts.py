@@ -4,7 +4,8 @@ import numpy as np
 
 from lodtool.errors import DataError, UsageError
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.arrays import Array
+from lodtool.model.dtypes import DType
 
 
 def parse_cast(text: str) -> tuple[DType, DType]:

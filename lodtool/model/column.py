@@ -17,31 +17,15 @@ import numpy as np
 
 from lodtool.errors import DataError, Finding, Location, plural
 from lodtool.model import dtypes, lod, selected_rows
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import take_ranges, to_offsets
 from lodtool.model.rules import Level, first_faults
+from lodtool.model.schema import FieldType, Schema
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
 
 _NO_SAMPLES = "a SelectedRows has no samples; `convert` exports it as id and vector pairs"
-
-
-class FieldType(NamedTuple):
-    """What the `schema` rule holds constant."""
-
-    dtype: DType
-    rank: int
-    levels: int
-    sparse: bool = False
-
-    def __str__(self) -> str:
-        if self.sparse:
-            return f"a SelectedRows of {self.dtype.name} with {plural(self.rank, 'dim')}"
-        levels = plural(self.levels, "LoD level")
-        return f"{self.dtype.name} with {plural(self.rank, 'dim')} and {levels}"
-
-
-Schema = tuple[FieldType, ...]
 
 
 class Sparse(NamedTuple):
@@ -307,11 +291,3 @@ class Block:
         if not self.columns:
             return [()] * len(self)
         return list(zip(*(column.tensors() for column in self.columns.values()), strict=True))
-
-
-def schema_change(old: Schema, new: Schema, names: Sequence[str]) -> str:
-    """Say how a record whose fields have these `names` differs from an earlier one."""
-    if len(old) != len(new):
-        return f"{plural(len(new), 'field')} in place of {len(old)}"
-    name, was, now = next(row for row in zip(names, old, new, strict=True) if row[1] != row[2])
-    return f"{name} as {now} in place of {was}"

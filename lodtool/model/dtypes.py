@@ -1,15 +1,14 @@
 """Paddle's element types, by id, by name and by NumPy dtype."""
 
-from functools import cache
-from typing import Any, Literal, NamedTuple
+from __future__ import annotations
 
-import numpy as np
-import numpy.typing as npt
+from functools import cache
+from typing import TYPE_CHECKING, Any, Literal, NamedTuple
 
 from lodtool.errors import DataError
 
-Array = npt.NDArray[Any]
-Ints = npt.NDArray[np.int64]
+if TYPE_CHECKING:
+    import numpy as np
 
 
 class DType(NamedTuple):
@@ -49,6 +48,8 @@ BY_NAME = {dtype.name: dtype for dtype in DTYPES}
 
 @cache
 def _to_numpy(name: str) -> np.dtype[Any]:
+    import numpy as np
+
     if name.startswith(("bfloat", "float8")):
         import ml_dtypes  # Slow to import, and few files need it.
 

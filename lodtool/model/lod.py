@@ -3,24 +3,21 @@
 A LoD is a list of offset lists, outermost first. The last level cuts a tensor's rows into
 sequences; each level above cuts the sequences of the level below. That is the *relative* form,
 which files hold. In the *absolute* form every level counts rows.
-
-`faults` is the plain definition of the rules, and words every message about them. `model.rules`
-applies the same rules to many LoDs at once.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
 import numpy as np
 
 from lodtool.errors import DataError, Finding, Location, UsageError, plural
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.faults import NO_ROWS as NO_ROWS
+from lodtool.model.faults import each_fault
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level, first_faults
 
 Levels = Sequence[Sequence[int] | Array]
-# Stands for the height of a scalar, which no LoD fits.
-NO_ROWS = -1
 # From this many offsets on, the bulk rules are the faster for a single LoD too.
 _LONG_LEVEL = 1000
 
@@ -55,7 +52,7 @@ def faults(levels: Levels, height: int | None = None, *, absolute: bool = False)
     if _is_valid(arrays, height, absolute):
         return []
     lists = [level.tolist() for level in arrays]
-    found = list(_faults(lists, height, absolute))
+    found = list(each_fault(lists, height, absolute))
     if found and (hint := _hint(lists, height, absolute)):
         found[0] = Finding(found[0].rule, f"{found[0].message}; {hint}", found[0].location)
     return found
@@ -69,62 +66,23 @@ def require(levels: Levels, height: int | None = None, *, absolute: bool = False
 
 def _is_valid(levels: list[Ints], height: int | None, absolute: bool) -> bool:
     if not levels or len(levels[-1]) < _LONG_LEVEL:
-        return next(_faults([level.tolist() for level in levels], height, absolute), None) is None
+        return (
+            next(each_fault([level.tolist() for level in levels], height, absolute), None) is None
+        )
     heights = levels[-1][-1:] if height is None else np.array([height])
     bulk = [Level(level, np.array([0, len(level)])) for level in levels]
     return not first_faults(bulk, heights, absolute)[0]
 
 
-def _faults(levels: list[list[int]], height: int | None, absolute: bool) -> Iterator[Finding]:
-    def fault(rule: str, number: int, message: str) -> Finding:
-        return Finding(rule, message, Location(level=number))
-
-    for number, level in enumerate(levels):
-        if len(level) < 2:
-            found = plural(len(level), "offset")
-            yield fault("lod-short", number, f"LoD level {number} has {found} but needs 2 or more")
-            return
-        if level[0] != 0:
-            yield fault("lod-start", number, f"LoD level {number} starts at {level[0]}, not at 0")
-        if level != sorted(level):
-            at = next(i for i, (a, b) in enumerate(pairwise(level), 1) if b < a)
-            change = f"falls from {level[at - 1]} to {level[at]} at position {at}"
-            yield fault("lod-order", number, f"LoD level {number} {change}")
-    if not levels:
-        return
-    last = len(levels) - 1
-    if not absolute:
-        for number, (level, below) in enumerate(pairwise(levels)):
-            if level[-1] != len(below) - 1:
-                found = f"level {number + 1} has {plural(len(below) - 1, 'sequence')}"
-                message = f"LoD level {number} ends at {level[-1]} but {found}"
-                yield fault("lod-levels", number, message)
-    end = levels[last][-1]
-    if height == NO_ROWS:
-        yield fault("lod-height", last, "the tensor is a scalar, so it has no rows for its LoD")
-    elif height is not None and end != height:
-        message = f"the LoD ends at {end} but the tensor has {plural(height, 'row')}"
-        yield fault("lod-height", last, message)
-    if absolute:
-        for number, level in enumerate(levels):
-            if level[-1] != end:
-                message = f"LoD level {number} ends at {level[-1]} but the last level at {end}"
-                yield fault("lod-height", number, message)
-        for number, (level, below) in enumerate(pairwise(levels)):
-            if missing := set(level).difference(below):
-                message = f"offset {min(missing)} of LoD level {number} is not in the next level"
-                yield fault("lod-levels", number, message)
-
-
 def _hint(levels: list[list[int]], height: int | None, absolute: bool) -> str | None:
     if any(min(level, default=0) < -(2**62) for level in levels):
         return "a stored offset of 2**63 or more reads as negative"
-    if next(_faults(levels, height, not absolute), None) is None:
+    if next(each_fault(levels, height, not absolute), None) is None:
         if absolute:
             return "it is a valid relative LoD, which passes without --abs"
         return "it is a valid absolute LoD, which passes with --abs"
     offsets = [[0, *accumulate(level)] for level in levels]
-    if height is not None and next(_faults(offsets, height, False), None) is None:
+    if height is not None and next(each_fault(offsets, height, False), None) is None:
         return f"it looks like lengths, and the matching offsets are {abbreviate(offsets)}"
     return None
 

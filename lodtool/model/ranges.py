@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 
 # One vectorised copy costs about as much as this many slice assignments.
 _SLICES_A_CALL = 24

@@ -1,6 +1,6 @@
 """CheckLoD and CheckAbsLoD on many LoDs at once.
 
-This says only which rule each LoD breaks first; `model.lod.faults` says how. The arrays may be
+This says only which rule each LoD breaks first; `model.faults` says how. The arrays may be
 NumPy's or CuPy's, so every new array is made like a given one, with calls that both libraries have.
 """
 
@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 
 RULES = ("", "lod-short", "lod-start", "lod-order", "lod-levels", "lod-height")
 _SHORT, _START, _ORDER, _LEVELS, _HEIGHT = range(1, 6)

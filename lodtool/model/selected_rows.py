@@ -12,7 +12,8 @@ import numpy.typing as npt
 
 from lodtool.errors import DataError, Finding, UsageError, plural
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.arrays import Array, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.tensor import LoDTensor
 
 _INT64 = range(-(1 << 63), 1 << 63)

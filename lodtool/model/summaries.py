@@ -12,7 +12,8 @@ from itertools import accumulate
 
 import numpy as np
 
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.arrays import Array
+from lodtool.model.dtypes import DType
 from lodtool.model.rules import Level
 
 # As float64, this many values stay in a core's cache between passes.

@@ -12,7 +12,7 @@ import numpy.typing as npt
 
 from lodtool.errors import DataError, UsageError, plural
 from lodtool.model import dtypes, lod
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.lod import Levels, as_levels
 from lodtool.model.ranges import as_bytes, take_ranges, to_offsets
 

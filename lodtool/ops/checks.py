@@ -1,8 +1,7 @@
 """The checks on a batch's tensors. Faults are counted in bulk, and only the first few worded."""
 
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -10,23 +9,13 @@ import numpy as np
 from lodtool.errors import Finding, plural
 from lodtool.formats.batch import Batch
 from lodtool.model import selected_rows
-from lodtool.model.column import Column, Schema
-from lodtool.model.dtypes import Ints
+from lodtool.model.arrays import Ints
+from lodtool.model.column import Column
 from lodtool.model.rules import RULES, first_faults
-from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.
+from lodtool.ops.verdict import Verdict
 
 # A rule, the records of a column that break it, and what words one of them.
 Fault = tuple[str, Ints, Callable[[int], Finding]]
-
-
-@dataclass
-class Verdict:
-    findings: list[Finding] = field(default_factory=list)
-    totals: Counter[str] = field(default_factory=Counter)
-    errors: bool = False
-    """Whether a readable record breaks a rule."""
-    schemas: list[tuple[int, int, Schema, list[str]]] = field(default_factory=list)
-    """For each schema: its first record, its number of records, itself and its names."""
 
 
 def column_faults(column: Column, absolute: bool, finite: bool) -> Iterator[Fault]:

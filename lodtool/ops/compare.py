@@ -12,8 +12,8 @@ import numpy as np
 from lodtool.errors import plural
 from lodtool.formats.batch import Batch, RecordBatch, is_numbered
 from lodtool.model import dtypes
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import same_bytes, take_ranges, to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.summaries import computable

@@ -17,7 +17,7 @@ from lodtool.formats.batch import Batch, BlockBatch, Fields, RecordBatch, is_num
 from lodtool.formats.discover import Discovery
 from lodtool.formats.inputs import Inputs, Paths, Plan, Settings
 from lodtool.formats.reader import LARGE_SPAN, Reader, Ready
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import same_bytes
 from lodtool.ops.compare import Found, Rules, compare_batches, compare_blocks
 from lodtool.ops.handover import hand_over, holds_model

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Unpack
+from typing import Unpack
 
 from lodtool.errors import DataError, Location, UsageError
 from lodtool.formats.batch import is_numbered
@@ -10,9 +10,7 @@ from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import Reader
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, output_layout, stored_stream
-
-if TYPE_CHECKING:
-    from lodtool.model.column import FieldType
+from lodtool.model.schema import FieldType, schema_change
 
 _HEADS_A_TASK = 256
 
@@ -74,12 +72,12 @@ def _holds_tables(inputs: Inputs) -> bool:
     return sparse and len(models) == len(inputs.readers)
 
 
-def _read_heads(readers: list[Reader]) -> "list[tuple[str, dict[str, FieldType] | None]]":
+def _read_heads(readers: list[Reader]) -> list[tuple[str, dict[str, FieldType] | None]]:
     heads = ((reader.source.name, reader.head()) for reader in readers)
     return [(path, batch.first_schema()) for path, batch in heads if batch is not None]
 
 
-def _first_schemas(inputs: Inputs) -> "Iterator[tuple[str, dict[str, FieldType] | None]]":
+def _first_schemas(inputs: Inputs) -> Iterator[tuple[str, dict[str, FieldType] | None]]:
     readers = inputs.readers
     for reader in readers:
         reader.prepare(inputs.workers)
@@ -92,8 +90,6 @@ def _first_schemas(inputs: Inputs) -> "Iterator[tuple[str, dict[str, FieldType] 
 
 def require_one_schema(inputs: Inputs) -> None:
     """Refuse inputs whose first records differ by the `schema` rule, or in their own names."""
-    from lodtool.model.column import schema_change
-
     first = None
     for path, fields in _first_schemas(inputs):
         first = first or (path, fields)

@@ -13,8 +13,8 @@ from lodtool.formats.cutter import Cutter
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import LARGE_SPAN
 from lodtool.formats.recordio_out import stored_stream, to_chunks
+from lodtool.model.arrays import Ints
 from lodtool.model.column import Column
-from lodtool.model.dtypes import Ints
 from lodtool.model.ranges import to_offsets
 from lodtool.ops.count import count_samples
 from lodtool.storage.spans import Place

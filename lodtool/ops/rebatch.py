@@ -16,7 +16,7 @@ from lodtool.formats.batch import Batch, Fields
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import LARGE_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
-from lodtool.model.dtypes import Ints
+from lodtool.model.arrays import Ints
 from lodtool.model.ranges import to_offsets
 from lodtool.ops.handover import hand_over
 from lodtool.ops.regroup import TASK_RECORDS, Samples, read_samples, write_chunks

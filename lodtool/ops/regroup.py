@@ -12,8 +12,9 @@ import numpy as np
 from lodtool.errors import DataError, Location
 from lodtool.formats.batch import Batch, is_numbered
 from lodtool.formats.inputs import Inputs
-from lodtool.model.column import Block, Column, Schema, schema_change
-from lodtool.model.dtypes import Ints
+from lodtool.model.arrays import Ints
+from lodtool.model.column import Block, Column
+from lodtool.model.schema import Schema, schema_change
 from lodtool.model.tensor import LoDTensor
 from lodtool.storage.outputs import Output
 from lodtool.storage.stored import Stored

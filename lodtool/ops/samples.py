@@ -17,8 +17,8 @@ from lodtool.errors import DataError, UsageError
 from lodtool.formats.batch import Batch, RecordBatch
 from lodtool.formats.inputs import Inputs, raise_error
 from lodtool.formats.reader import Done
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import to_offsets
 from lodtool.model.tensor import LoDTensor, Padded
 from lodtool.ops.dataset import locate
@@ -26,7 +26,7 @@ from lodtool.storage.paths import blaming
 from lodtool.storage.sources import FileSource
 from lodtool.wire.columns import encode_columns
 from lodtool.wire.records import U32, Records
-from lodtool.wire.tensors import decode_record
+from lodtool.wire.values import decode_record
 
 Sample = tuple[LoDTensor, ...]
 # The largest record that is worth inflating for one of its samples.

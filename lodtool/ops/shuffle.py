@@ -20,7 +20,7 @@ from lodtool.formats.batch import Batch, RecordBatch
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import SMALL_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import copy_ranges, to_offsets
 from lodtool.ops.handover import hand_over
 from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, write_chunks

@@ -15,7 +15,8 @@ from lodtool.errors import DataError, UsageError, plural
 from lodtool.formats.batch import Batch, Fields
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import LARGE_SPAN
-from lodtool.model.column import Block, Column, FieldType
+from lodtool.model.column import Block, Column
+from lodtool.model.schema import FieldType
 from lodtool.model.summaries import Lengths, Values, computable, tally
 from lodtool.ops.handover import holds_model
 from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.

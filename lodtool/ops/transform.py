@@ -10,8 +10,9 @@ import numpy as np
 from lodtool.errors import DataError, Location
 from lodtool.formats.batch import Batch, BlockBatch, LastingBatch
 from lodtool.model import casts, lod
+from lodtool.model.arrays import Array
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, DType
+from lodtool.model.dtypes import DType
 from lodtool.model.rules import Level
 
 Cast = Callable[[Array, DType, DType], tuple[Array, Array]]

@@ -6,8 +6,7 @@ from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
-from importlib import import_module
-from typing import TYPE_CHECKING, Any, Unpack
+from typing import Any, Unpack
 
 from lodtool.device.places import open_place
 from lodtool.errors import DataError, Finding, Location, UsageError
@@ -15,11 +14,9 @@ from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Paths, Settings, raise_error
 from lodtool.formats.reader import LARGE_SPAN, Done, Reader, Ready, Span
 from lodtool.formats.recordio import RecordIOReader
+from lodtool.model.schema import Schema, schema_change
+from lodtool.ops.verdict import Verdict, vouch_plainly
 from lodtool.storage.workers import Workers
-
-if TYPE_CHECKING:
-    from lodtool.model.column import Schema
-    from lodtool.ops.checks import Verdict
 
 # For each input. The totals count them all.
 FINDINGS_A_RULE = 50
@@ -56,6 +53,8 @@ class _Check:
     def __call__(self, batch: Batch) -> Verdict | None:
         if self.container:
             return None
+        if not self.finite and (verdict := vouch_plainly(batch, self.absolute)):
+            return verdict
         from lodtool.ops.checks import check_batch
 
         path, rules = self.full
@@ -86,8 +85,6 @@ class _Tally:
         self.show(finding)
 
     def add_batch(self, done: Done[Verdict], first: list[Schema]) -> None:
-        from lodtool.model.column import schema_change
-
         verdict, place = done.value, done.place
         self.report.totals.update(verdict.totals)
         self.errors |= verdict.errors
@@ -143,8 +140,6 @@ def validate(
         raise UsageError("--abs and --finite look into tensors, which --quick and --container skip")
     job = _Check(absolute, finite, container or quick)
     gpu = open_place(device, scheduler)
-    if not job.container:
-        import_module("lodtool.ops.checks")  # Once here, not once in each forked worker.
     with Inputs(paths, scheduler=scheduler, **settings) as inputs:
         tallies = {reader: _Tally(reader.source.name) for reader in inputs.readers}
         first: list[Schema] = []

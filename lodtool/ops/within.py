@@ -11,8 +11,9 @@ from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import SMALL_SPAN, Reader
 from lodtool.formats.recordio_out import to_chunks
-from lodtool.model.column import Block, Column, schema_change
+from lodtool.model.column import Block, Column
 from lodtool.model.ranges import to_offsets
+from lodtool.model.schema import schema_change
 from lodtool.model.tensor import LoDTensor
 from lodtool.storage.outputs import Output
 from lodtool.storage.spans import Place

@@ -17,7 +17,8 @@ from lodtool.storage.outputs import Guard
 from lodtool.storage.workers import Workers
 from lodtool.wire.chunks import CHUNK_BYTES, CHUNK_RECORDS, Layout, encode_chunk
 from lodtool.wire.records import Records, pack_length
-from lodtool.wire.tensors import Buffer, encode_count, encode_tensor
+from lodtool.wire.tensors import Buffer, encode_count
+from lodtool.wire.values import encode_tensor
 
 
 class Writer:

@@ -17,6 +17,7 @@ from lodtool.wire.window import thread_window
 END = 1 << 62
 Pieces = list[bytes | memoryview]
 _latest = threading.local()
+_NOTHING = None, range(0), memoryview(b"")
 
 
 class Payload(ABC):
@@ -128,10 +129,10 @@ class BlockPayload(Payload):
     def around(self, handle: Handle, start: int, stop: int) -> tuple[int, memoryview]:
         first, last = self._block(start), self._block(stop - 1) + 1
         # Searching and reading in order ask for the same block many times in a row.
-        payload, held, data = getattr(_latest, "blocks", (None, range(0), None))
+        payload, held, data = getattr(_latest, "blocks", _NOTHING)
         if payload is self and first in held and last - 1 in held:
             return self.positions[held.start], data
-        _latest.blocks = None, range(0), None
+        _latest.blocks = _NOTHING
         base, size = self.offsets[first], self.positions[last] - self.positions[first]
         stored, window = handle.read(base, self.offsets[last] - base), thread_window("seek")
         try:

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self
 
 import numpy as np
 
-from lodtool.model.dtypes import Array, Ints
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import gather, to_offsets
 from lodtool.storage.paths import blaming
 

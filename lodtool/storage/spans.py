@@ -21,6 +21,7 @@ from lodtool.wire import blocks, chunks
 from lodtool.wire.blocks import BLOCK_BYTES, MAX_RATIO, MAX_STORED, STREAM_MAGIC
 from lodtool.wire.chunks import FLUID_SNAPPY, HEADER_BYTES, Chunk, Layout
 from lodtool.wire.records import U32, Records, frame, framing_fault
+from lodtool.wire.tensors import guess_record
 from lodtool.wire.window import Window, thread_window
 
 # Records are handed on about this many inflated bytes at a time.
@@ -79,7 +80,7 @@ def _quirks(quirks: set[str], where: Location) -> list[Finding]:
 def _batch_bytes(window: Window, elastic: bool) -> int:
     """Each field costs a fixed time a batch, so an `elastic` batch grows with their number."""
     fields = U32.unpack_from(window.data, U32.size)[0] if elastic and window.fill >= 8 else 0
-    return min(max(WINDOW_BYTES, fields * WINDOW_BYTES // 16), 5 * WINDOW_BYTES)
+    return min(max(WINDOW_BYTES, fields * WINDOW_BYTES // 64), 5 * WINDOW_BYTES)
 
 
 def read_stored(source: Source, start: int, stop: int) -> memoryview:
@@ -235,8 +236,6 @@ class Part:
         yield seam
 
     def _guess(self, feed: BlockFeed) -> Position | None:
-        from lodtool.wire.tensors import guess_record
-
         if len(self.signature) < _SIGNATURE_BYTES:
             return None
         at = self.start
@@ -375,9 +374,11 @@ def group(
         yield run
 
 
-def divide(source: Source, chunk: Chunk, size: int) -> Iterator[Part | Finding]:
+def divide(
+    source: Source, chunk: Chunk, size: int, verify: bool = True
+) -> Iterator[Part | Finding]:
     """Share a large chunk among parts of about `size` stored bytes."""
-    if chunk.layout.codec == "none":
+    if verify and chunk.layout.codec == "none":
         # With no blocks to vouch for them, its lengths are not followed until the whole is sound.
         try:
             with source.open() as handle:

@@ -78,6 +78,8 @@ class Slice:
     start: int
     stop: int
     keep: bool
+    reread: bool = False
+    """Whether later spans cover the same bytes, and count as the progress."""
 
     @property
     def size(self) -> int:
@@ -90,9 +92,11 @@ class Slice:
             yield Stored(data, self.chunk.records if self.stop == self.chunk.stop else 0, False)
 
 
-def slices(source: Source, chunk: Chunk, size: int, keep: bool) -> Iterator[Slice]:
+def slices(
+    source: Source, chunk: Chunk, size: int, keep: bool, reread: bool = False
+) -> Iterator[Slice]:
     for start in range(chunk.offset, chunk.stop, size):
-        yield Slice(source, chunk, start, min(start + size, chunk.stop), keep)
+        yield Slice(source, chunk, start, min(start + size, chunk.stop), keep, reread)
 
 
 class SliceSums:

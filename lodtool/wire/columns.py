@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 
 import numpy as np
 
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import Array, Ints
 from lodtool.model.ranges import as_bytes, interleave, to_offsets, windows
 from lodtool.wire import tensors
 from lodtool.wire.records import U32, Records, pack_length

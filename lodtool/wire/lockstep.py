@@ -15,8 +15,9 @@ import numpy as np
 
 from lodtool import limits
 from lodtool.errors import DataError
+from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Column
-from lodtool.model.dtypes import Array, DType, Ints
+from lodtool.model.dtypes import DType
 from lodtool.model.ranges import gather, to_offsets, windows
 from lodtool.model.rules import Level
 from lodtool.wire import tensors

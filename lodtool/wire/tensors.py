@@ -10,15 +10,11 @@ from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
-import numpy as np
-
 from lodtool import limits
 from lodtool.errors import DataError, plural
 from lodtool.model import dtypes
-from lodtool.model.column import FieldType
-from lodtool.model.dtypes import DType, Ints
-from lodtool.model.ranges import as_bytes
-from lodtool.model.tensor import LoDTensor
+from lodtool.model.dtypes import DType
+from lodtool.model.schema import FieldType
 from lodtool.wire.records import U32
 
 LOD_HEADER = struct.Struct("<IQ")  # Version, level count.
@@ -184,18 +180,6 @@ def parse_record(data: Buffer, at: int, stop: int) -> list[TensorLayout]:
     return layouts
 
 
-def load_tensor(data: Buffer, layout: TensorLayout) -> LoDTensor:
-    """Copy a tensor out of its buffer."""
-    dtype, dims, nbytes = layout.desc
-    values = np.frombuffer(data, dtype.numpy, nbytes // dtype.itemsize, layout.start)
-    levels = [np.frombuffer(data, np.int64, size // 8, at).copy() for at, size in layout.levels]
-    return LoDTensor.wrap(values.reshape(dims).copy(), levels)
-
-
-def decode_record(data: Buffer) -> tuple[LoDTensor, ...]:
-    return tuple(load_tensor(data, layout) for layout in parse_record(data, 0, len(data)))
-
-
 @lru_cache(maxsize=4096)
 def encode_data_header(dtype: DType, dims: tuple[int, ...]) -> bytes:
     """A Tensor's version and TensorDesc, as Paddle writes them."""
@@ -219,21 +203,6 @@ def encode_count(fields: int) -> bytes:
     if fields > limits.MAX_FIELDS:
         raise _fault(f"the record has {fields:,} fields, over the limit of {limits.MAX_FIELDS:,}")
     return U32.pack(fields)
-
-
-def encode_headers(levels: Sequence[Ints], dtype: DType, dims: tuple[int, ...]) -> list[Buffer]:
-    """All of a LoDTensor's stream before its elements. The LoD is written as it is."""
-    pieces: list[Buffer] = [encode_lod_header(len(levels))]
-    for level in levels:
-        pieces += LEVEL_HEADER.pack(level.nbytes), level.tobytes()
-    return [*pieces, encode_data_header(dtype, dims)]
-
-
-def encode_tensor(tensor: LoDTensor, dtype: DType | None = None) -> list[Buffer]:
-    """A LoDTensor's stream, as pieces to join."""
-    data = tensor.data
-    headers = encode_headers(tensor.lod, dtype or dtypes.from_numpy(data.dtype), data.shape)
-    return [*headers, as_bytes(data).data]
 
 
 def guess_record(data: bytes, signature: bytes) -> int | None:

@@ -12,11 +12,12 @@ import numpy as np
 
 from lodtool.errors import DataError, plural
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Ints
+from lodtool.model.arrays import Ints
 from lodtool.model.ranges import as_bytes
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.wire import tensors
 from lodtool.wire.tensors import Buffer, Sliceable, TensorLayout, need
+from lodtool.wire.values import encode_tensor, load_tensor
 
 Kind = Literal["tensor", "selected_rows", "vocabulary"]
 ROWS_HEADER = struct.Struct("<IQ")  # Version, number of ids.
@@ -134,7 +135,7 @@ def encode_rows_header(rows: Ints, height: int) -> list[Buffer]:
 def encode_variable(variable: Variable) -> bytes:
     """The content of a variable file."""
     if not isinstance(variable, SelectedRows):
-        return b"".join(tensors.encode_tensor(variable))
+        return b"".join(encode_tensor(variable))
     values = variable.values
     header = tensors.encode_data_header(dtypes.from_numpy(values.dtype), values.shape)
     ids = encode_rows_header(variable.rows, variable.height)
@@ -144,7 +145,7 @@ def encode_variable(variable: Variable) -> bytes:
 def decode_variable(data: Buffer) -> Variable:
     """The inverse of `encode_variable`."""
     layout = parse_alone(data, len(data))
-    tensor = tensors.load_tensor(data, layout.tensor)
+    tensor = load_tensor(data, layout.tensor)
     if layout.kind == "tensor":
         return tensor
     start, count = layout.rows

@@ -8,7 +8,7 @@ import numpy as np
 from lodtool import limits
 from lodtool.errors import DataError, UsageError, plural
 from lodtool.model import dtypes
-from lodtool.model.dtypes import Array
+from lodtool.model.arrays import Array
 from lodtool.model.ranges import as_bytes, on_host
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
