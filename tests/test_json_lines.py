@@ -142,7 +142,7 @@ def test_declared_rows(write):
         ('{"a":300}', ["a:uint8"], "field a.*does not fit uint8"),
         ('{"a":1.5}', ["a:int32"], "field a.*--field"),
         ('{"a":1e9}', ["a:float16"], "field a.*does not fit float16"),
-        ('{"a":NaN}', [], "as strings"),
+        ('{"a":1}\r{"a":1}', [], "CR alone"),
         ('{"a":', [], "not JSON"),
         ("[" * 5000, [], "not JSON"),
         ("7", [], "expected an object"),
@@ -153,6 +153,11 @@ def test_errors_name_line_and_field(line, field, says, write, tmp_path):
     with pytest.raises(DataError, match=f"line 3.*{says}"):
         write('{"a":1}\n\n' + line + '\n{"a":2}\n', field=field, batch_size=8)
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
+
+
+def test_bare_nan_as_python_saves_it(write):
+    line = {"NaN": [1.5, float("nan"), -float("inf")]}
+    assert write(json.dumps(line)) == write('{"NaN":[1.5,"NaN","-Infinity"]}')
 
 
 def test_utf16_is_named(write):

@@ -5,7 +5,7 @@ import pytest
 
 import lodtool
 from lodtool.formats.inputs import Inputs
-from lodtool.storage import spans
+from lodtool.storage import parts, spans
 
 from . import reference
 from .support import sentences
@@ -61,9 +61,9 @@ def test_parts_join_up(shape, layout, tmp_path):
 
 
 def test_guesses_are_right_for_ordinary_records(tmp_path, monkeypatch):
-    verdicts, accepts = [], spans.Seams.accepts
+    verdicts, accepts = [], parts.Seams.accepts
     monkeypatch.setattr(
-        spans.Seams, "accepts", lambda *a: verdicts.append(accepts(*a)) or verdicts[-1]
+        parts.Seams, "accepts", lambda *a: verdicts.append(accepts(*a)) or verdicts[-1]
     )
     read(reference.write(tmp_path / "a", SMALL, per_chunk=10**6))
     assert len(verdicts) > 3 and all(verdicts)

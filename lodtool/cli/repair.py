@@ -55,9 +55,9 @@ def command(as_json: bool, **given: Any) -> int:
     lost = "an unknown number" if report.lost_records is None else f"{report.lost_records:,}"
     dropped = f", dropped {report.dropped_invalid:,} invalid" if report.dropped_invalid else ""
     if report.saved == "nothing":
-        say(f"{report.path}: no record could be saved{dropped}", "failed", "red")
+        say(f"{report.path}: no record could be saved{dropped}", "failed:", "red")
     else:
-        label, color = ("whole", "green") if report.saved == "all" else ("partial", "yellow")
+        label, color = ("whole:", "green") if report.saved == "all" else ("partial:", "yellow")
         say(f"saved {plural(report.records, 'record')}, lost {lost}{dropped}", label, color)
     return _EXIT_CODES[report.saved]
 

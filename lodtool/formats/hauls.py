@@ -10,7 +10,8 @@ from lodtool.device.gpu import DeviceArray, Gpu, OutOfDeviceMemory
 from lodtool.errors import DataError
 from lodtool.formats.inputs import Plan
 from lodtool.formats.reader import Reader, Span
-from lodtool.storage.spans import Part, Run
+from lodtool.storage.parts import Part
+from lodtool.storage.spans import Run
 from lodtool.storage.stored import Slice, StoredRun
 from lodtool.wire.chunks import Chunk, each_chunk
 

@@ -149,9 +149,10 @@ class Inputs:
             if not wanted:
                 return
             reader.prepare(self.workers)
+            # Count first: a pipe's spool goes as its spans are read.
+            count = reader.count() if wanted != EVERYTHING and number < len(self.readers) else 0
             yield from ((reader, span) for span in reader.spans(size, wanted))
-            if wanted != EVERYTHING and number < len(self.readers):
-                count = reader.count()
+            if count:
                 stop = wanted.stop if wanted.stop == EVERYTHING.stop else wanted.stop - count
                 wanted = range(max(wanted.start - count, 0), stop)
 

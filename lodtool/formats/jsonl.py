@@ -5,6 +5,7 @@ import codecs
 import io
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import compress
@@ -29,6 +30,7 @@ from lodtool.wire.records import Records
 
 # Text is several times the size of the tensors that it holds.
 _TEXT_BYTES = 2 * SMALL_SPAN
+_STRING_OR_BARE = re.compile(rb'"(?:\\.|[^"\\])*+"?|(NaN|-?Infinity)')
 _SPACE = b" \t\r\n" + codecs.BOM_UTF8
 
 
@@ -73,7 +75,9 @@ class Lines:
     def _parse(self, lines: list[bytes], numbers: list[int]) -> list[Any]:
         rows: list[Any] = []
         try:
-            rows.extend(map(orjson.loads, lines))
+            with suppress(orjson.JSONDecodeError):
+                rows.extend(map(orjson.loads, lines))
+            rows.extend(orjson.loads(_quote_non_finite(line)) for line in lines[len(rows) :])
         except orjson.JSONDecodeError as error:
             where = Location(self.source.name, line=numbers[len(rows)])
             raise DataError(_not_json(lines[len(rows)], error), "json", where) from None
@@ -134,14 +138,20 @@ class Lines:
         raise failure.at(path=self.source.name, line=numbers[0])
 
 
+def _quote_non_finite(line: bytes) -> bytes:
+    """Python's `json` saves NaN and Infinity bare, which JSON does not allow."""
+    if b"NaN" not in line and b"Infinity" not in line:
+        return line
+    return _STRING_OR_BARE.sub(lambda found: b'"%s"' % found[1] if found[1] else found[0], line)
+
+
 def _not_json(line: bytes, error: orjson.JSONDecodeError) -> str:
     if line.rstrip().endswith(UNFINISHED):
         return "the line is unfinished: the command that wrote it failed"
     if line.strip() in (b"[", b"{"):
-        return "expected one JSON value a line, not one spread over many; `jq -c` converts it"
-    hint = ""
-    if error.doc[error.pos :].lstrip("-").startswith(("NaN", "Infinity")):
-        hint = '; write NaN and Infinity as strings, such as "NaN"'
+        converter = "jq -c '.[]'" if line.startswith(b"[") else "jq -c ."
+        return f"expected one JSON value a line, not one spread over many; `{converter}` makes that"
+    hint = "; lines must end in LF or CRLF, not in CR alone" * (b"\r" in line.rstrip())
     return f"this is not JSON: {error.msg} at column {error.pos + 1}{hint}"
 
 

@@ -39,7 +39,7 @@ def _reading(source: Source, key: str | None = None) -> Iterator[None]:
     faults = zipfile.BadZipFile, zlib.error, struct.error, EOFError, NotImplementedError
     try:
         yield
-    except (*faults, OSError, ValueError, TypeError, SyntaxError, TokenError) as error:
+    except (*faults, OSError, ValueError, TypeError, LookupError, SyntaxError, TokenError) as error:
         rule = "checksum" if "CRC" in str(error) else "tensor"
         message = f"the .npz is damaged or cut short: {error or 'the data ends early'}"
         raise DataError(message, rule, Location(source.name, field=key)) from None

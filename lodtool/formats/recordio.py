@@ -19,9 +19,10 @@ from lodtool.formats.reader import (
     overlap,
 )
 from lodtool.storage import index, spans, stored
+from lodtool.storage.parts import Part, Seam, Seams, divide
 from lodtool.storage.seek import Seeker
 from lodtool.storage.sources import Source
-from lodtool.storage.spans import Part, Place, Run, Seam, Seams
+from lodtool.storage.spans import Place, Run
 from lodtool.storage.stored import Slice, SliceSum, SliceSums, Stored, StoredRun
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 
@@ -102,9 +103,7 @@ class RecordIOReader(Reader):
     def _decoding(
         self, item: Run | Chunk | Finding, size: int, verify: bool = True
     ) -> Iterator[Span]:
-        for piece in (
-            spans.divide(self.source, item, size, verify) if isinstance(item, Chunk) else [item]
-        ):
+        for piece in divide(self.source, item, size, verify) if isinstance(item, Chunk) else [item]:
             seams = self._seams
             if (
                 isinstance(piece, Part)

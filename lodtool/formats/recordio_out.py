@@ -59,23 +59,26 @@ def stored_stream(
     dataset and its record count that the caller needs it as small, whole chunks.
     """
 
+    is_recordio = [isinstance(reader, RecordIOReader) for reader in inputs.readers]
+
     def plan() -> Plan:
         before = 0
 
         def cut(chunk: Chunk) -> bool:
             return is_cut is not None and is_cut(before + chunk.first_record, chunk.records)
 
-        for reader in inputs.readers:
+        for number, reader in enumerate(inputs.readers):
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
                 yield from ((reader, s) for s in reader.copy_spans(SMALL_SPAN, layout, cut, own))
                 before += reader.stated_records
             else:
+                # Only a later RecordIO input needs to know where it starts.
+                before += reader.count() if is_cut and any(is_recordio[number:]) else 0
                 yield from ((reader, span) for span in reader.spans(SMALL_SPAN))
-                before += reader.count() if is_cut else 0
 
-    threads = all(isinstance(reader, RecordIOReader) for reader in inputs.readers)
+    threads = all(is_recordio)
     for reader, event in inputs.events(partial(encode_batch, layout), plan(), threads=threads):
         if isinstance(event, Stored):
             yield event

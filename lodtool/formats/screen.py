@@ -33,7 +33,8 @@ from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.schema import Schema
 from lodtool.storage import spans
-from lodtool.storage.spans import Part, Place, Run
+from lodtool.storage.parts import Part
+from lodtool.storage.spans import Place, Run
 from lodtool.storage.workers import Result, Task, Workers
 from lodtool.wire.chunks import Chunk
 from lodtool.wire.records import U32, Records

@@ -14,13 +14,13 @@ from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import LARGE_SPAN
 from lodtool.formats.recordio_out import stored_stream, to_chunks
 from lodtool.model.arrays import Ints
-from lodtool.model.column import Column
+from lodtool.model.column import Block, Column
 from lodtool.model.ranges import to_offsets
 from lodtool.ops.count import count_samples
 from lodtool.storage.spans import Place
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import Layout
-from lodtool.wire.columns import encode_columns
+from lodtool.wire.columns import encode_blocks
 from lodtool.wire.records import Records
 
 
@@ -85,12 +85,18 @@ def _find_cuts(inputs: Inputs, weights: dict[str, float]) -> list[tuple[int, int
 
 def _part_of(record: bytes, start: int, stop: int | None, layout: Layout) -> list[Stored]:
     (block,) = RecordBatch(Place("", 0, 1), Records.join([record])).blocks()
-    columns = []
-    for column in block.columns.values():
+    columns = {}
+    for name, column in block.columns.items():
         tensor = column.merged()
         part = tensor.slice(start, tensor.samples if stop is None else stop)
-        columns.append(Column.from_tensor(part, np.array([part.samples]), column.dtype))
-    return to_chunks(encode_columns(columns, 1), layout)
+        columns[name] = Column.from_tensor(part, np.array([part.samples]), column.dtype)
+    try:
+        return to_chunks(encode_blocks([Block(columns, block.index)]), layout)
+    except DataError as error:
+        message = (
+            f"cutting a record there leaves an invalid LoD: {error.message}; try another ratio"
+        )
+        raise DataError(message, error.rule) from None
 
 
 def split_by_ratio(

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 
 from lodtool.errors import DataError
 from lodtool.storage import index
+from lodtool.storage.parts import first_position
 from lodtool.storage.payload import END, BlockPayload, MemoryPayload, Payload, PlainPayload, batches
 from lodtool.storage.sources import Handle, Source
-from lodtool.storage.spans import first_position
 from lodtool.storage.stored import Stored
 from lodtool.wire import chunks
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk

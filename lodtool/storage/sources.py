@@ -3,7 +3,6 @@
 import errno
 import io
 import os
-import shutil
 import stat
 import tempfile
 from abc import ABC, abstractmethod
@@ -174,10 +173,11 @@ class PipeSource(Source, Handle):
         self._pulled = 0
         self._released = 0
         with blaming(temp_dir or tempfile.gettempdir(), "make a temporary folder"):
-            self._folder = tempfile.mkdtemp(prefix=".lodtool-", dir=temp_dir)
+            self._temporary = tempfile.TemporaryDirectory(prefix=".lodtool-", dir=temp_dir)
+        self._folder = os.path.abspath(self._temporary.name)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stream": None, "size": self._pulled}
+        return {**vars(self), "_stream": None, "_temporary": None, "size": self._pulled}
 
     def _segment(self, offset: int) -> str:
         return os.path.join(self._folder, str(offset // self.SEGMENT_BYTES))
@@ -214,7 +214,7 @@ class PipeSource(Source, Handle):
 
     def close(self) -> None:
         self._stream.close()
-        shutil.rmtree(self._folder, ignore_errors=True)
+        self._temporary.cleanup()
 
 
 STDIN = "<stdin>"

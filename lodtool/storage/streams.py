@@ -6,10 +6,10 @@ from contextlib import suppress
 
 from lodtool.errors import DataError
 from lodtool.storage import index
+from lodtool.storage.parts import BlockFeed
 from lodtool.storage.payload import END, BlockPayload
 from lodtool.storage.rejoin import Gap, Stretch
 from lodtool.storage.sources import Handle, Source
-from lodtool.storage.spans import BlockFeed
 from lodtool.wire import blocks, search
 from lodtool.wire.blocks import BLOCK_BYTES, BLOCK_HEADER, MAX_STORED, STREAM_MAGIC
 from lodtool.wire.chunks import FLUID_SNAPPY, HEADER_BYTES, MAGIC, Chunk

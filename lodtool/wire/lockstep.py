@@ -8,7 +8,7 @@ lane's waits for another round. What is too rare to be worth a round goes to the
 import struct
 from collections import defaultdict
 from dataclasses import dataclass
-from functools import partial
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -83,6 +83,7 @@ class _Round:
     def __init__(self, data: Array, index: Ints, bounds: Ints) -> None:
         self.data = data
         self.pairs = windows(data, 16)
+        self.triples = windows(data, 24)
         self.index = index
         self.at = bounds[index] + 4
         self.stop = bounds[index + 1]
@@ -125,16 +126,17 @@ class _Round:
         return int(counts[0])
 
     def _read_field(self) -> _Field:
-        # These 20 bytes are a version, a level count, and the size of level 0 if there is one.
-        head = windows(self.data, 20)[self.at].view(_HEAD)
-        counts = head["levels"]
+        # The middle of these 24 bytes is a level count. A version ends the word before it.
+        head = self.triples[self.at - 4].view(np.int64)
+        versions, counts = head[0::3] >> 32, head[1::3]
         count = int(counts[0])
-        if count > limits.MAX_LEVELS or np.count_nonzero(head["version"] | (counts ^ counts[0])):
-            self._require((head["version"] == 0) & (counts <= limits.MAX_LEVELS), self.broken)
+        if not 0 <= count <= limits.MAX_LEVELS or np.count_nonzero(versions | (counts ^ count)):
+            sound = (versions == 0) & (counts >= 0) & (counts <= limits.MAX_LEVELS)
+            self._require(sound, self.broken)
             self._require(counts == count, self.waiting)
         at, levels = self.at + 12, []
         for number in range(count):
-            sizes = (self._words(at)[0] if number else head["size"]).copy()
+            sizes = (self._words(at)[0] if number else head[2::3]).copy()
             starts = at + 8
             at = starts + sizes
             # The mask passes only multiples of 8 below 2**32, which cannot overflow.
@@ -158,30 +160,35 @@ class _Round:
             dtype, first, _ = tensors.decode_desc(self.data[at[0] : stop[0]].tobytes())
         except DataError:
             return None
+        dims = np.empty((len(first), len(at)), np.int64)
+        if len(first) <= 3 and not np.count_nonzero(stop - at != 2 + 2 * len(first)):
+            # Each dim can only be one byte, so one word holds them all, at the same places.
+            mask, tags = _short_pattern(dtype.id, len(first))
+            if np.count_nonzero(word & mask != tags):
+                return None
+            sizes = np.full(len(at), dtype.itemsize)
+            for number, dim in enumerate(dims):
+                dim[:] = word[:, None].view(np.uint8)[:, 3 + 2 * number]
+                sizes *= dim
+            return dtype, dims.T, sizes
         if np.count_nonzero(word & 0xFFFF != DTYPE_TAG | dtype.id << 8):
             return None
-        dims = np.empty((len(first), len(at)), np.int64)
-        # `word` holds the next `known` bytes of each lane, and the dims so far are below 2**bits.
-        at, word, known, bits = at + 2, word >> 16, 6, 0
+        at, bits = at + 2, 0  # The dims so far multiply to less than 2**bits.
         for dim in dims:
-            if known < 2 or np.count_nonzero(word & 0x80FF != DIM_TAG):
-                word, known = self._words(np.minimum(at, stop))[0], 0
-                if np.count_nonzero(word & 0xFF != DIM_TAG):
-                    return None
-                dim[:], going, at = 0, np.ones(len(at), np.int64), at + 1
-                for shift in range(0, 35, 7):
-                    word = word >> 8
-                    dim |= (word & 0x7F) * going << shift
-                    at += going
-                    going &= word >> 7
-                    bits += 7
-                    if not np.count_nonzero(going):
-                        break
-                else:
-                    return None
+            word = self._words(np.minimum(at, stop))[0]
+            if np.count_nonzero(word & 0xFF != DIM_TAG):
+                return None
+            dim[:], going, at = 0, np.ones(len(at), np.int64), at + 1
+            for shift in range(0, 35, 7):
+                word = word >> 8
+                dim |= (word & 0x7F) * going << shift
+                at += going
+                going &= word >> 7
+                bits += 7
+                if not np.count_nonzero(going):
+                    break
             else:
-                np.bitwise_and(word >> 8, 0x7F, out=dim)
-                at, word, known, bits = at + 2, word >> 16, known - 2, bits + 7
+                return None
         if bits > 56 or np.count_nonzero(at != stop):
             return None
         sizes = dims.prod(axis=0) * dtype.itemsize
@@ -206,7 +213,12 @@ class _Round:
         return dtype, dims[which], np.array([desc.nbytes for desc in descs])[which]
 
 
-_HEAD = np.dtype([("version", "<u4"), ("levels", "<u8"), ("size", "<i8")])
+@cache
+def _short_pattern(dtype: int, rank: int) -> tuple[np.int64, np.int64]:
+    """Which bits of a TensorDesc with one-byte dims are fixed, and their values."""
+    fixed = b"\xff\xff" + b"\xff\x80" * rank, bytes([DTYPE_TAG, dtype, *[DIM_TAG, 0] * rank])
+    mask, tags = (np.frombuffer(text.ljust(8, b"\0"), np.int64)[0] for text in fixed)
+    return mask, tags
 
 
 def _decode_or_none(text: bytes) -> tensors.Desc | None:
