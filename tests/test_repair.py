@@ -146,6 +146,16 @@ def test_what_a_tensor_holds_is_never_a_record(decoy, snappy, repair, no_sync):
     assert saved > 60 * (16 if snappy else 6)
 
 
+@pytest.mark.parametrize("snappy", [True, False])
+def test_a_chunk_that_changed_its_length_does_not_expose_its_decoys(snappy, repair, no_sync):
+    records = [blob(RNG.bytes(4000) + reference.chunk([blob(RNG.bytes(99))])) for _ in range(40)]
+    data = reference.chunk(records[:20], snappy) + reference.chunk(records[20:], snappy)
+    for at in range(1000, 60_000, 7000):
+        for changed in (data[:at] + b"abc" + data[at:], data[:at] + data[at + 512 :]):
+            kept = repair(changed)[1]
+            assert is_subsequence(kept, records) and kept[-20:] == records[20:]
+
+
 def test_records_that_are_not_tensors_resume_only_by_their_lengths(repair):
     records = [RNG.bytes(1000) for _ in range(200)]
     data = bytearray(reference.chunk(records))

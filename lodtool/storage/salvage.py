@@ -14,16 +14,15 @@ from lodtool.errors import DataError
 from lodtool.storage import index, rejoin
 from lodtool.storage.payload import END, MemoryPayload, Payload, PlainPayload
 from lodtool.storage.sources import Handle, MemorySource, Source
-from lodtool.storage.streams import StreamScan
+from lodtool.storage.streams import FULL_BLOCK, StreamScan
 from lodtool.wire import chunks, search
-from lodtool.wire.blocks import MAX_STORED, STREAM_MAGIC
+from lodtool.wire.blocks import MAX_RATIO, MAX_STORED, STREAM_MAGIC
 from lodtool.wire.chunks import FLUID_SNAPPY, HEADER, HEADER_BYTES, MAGIC, PEEK_BYTES, Chunk, Layout
 from lodtool.wire.window import Window, thread_window
 
 Kept = tuple[Payload, "array[int]"]
 _PLAIN = Layout("fluid", "none")
 _GZIP_MAGIC = b"\x1f\x8b\x08"
-# Chunks that chain for longer than this are real, unless a record is seen to hold them.
 _LONGEST_DECOY = 1 << 20
 _SMALL_CHUNK = 8 << 20
 
@@ -56,9 +55,11 @@ class Salvager:
         self.size = source.reach(END)
         self.search = index.ChunkSearch(source, handle)
         self._whole_file = PlainPayload(_PLAIN, 0, self.size)
+        self._decoy_bytes = 0
 
     def step(self, at: int) -> Outcome:
         """Account for some bytes from `at` on."""
+        self._decoy_bytes = 0
         return self._intact(at) or self._damaged(at) or self._skip(at)
 
     def _intact(self, at: int) -> Outcome | None:
@@ -197,7 +198,7 @@ class Salvager:
     def _stream(self, chunk: Chunk) -> Outcome:
         trusted = chunk.size > len(STREAM_MAGIC) and self._is_boundary(chunk.stop)
         scan = StreamScan(self.source, self.handle, chunk.start + len(STREAM_MAGIC))
-        scan.run(chunk.stop if trusted else None)
+        scan.run(chunk.stop if trusted else None, self._next_after_blocks)
         found = chunk._replace(size=scan.stop - chunk.start)
         sound = not scan.gaps and self.search.is_sound(found)
         outcome = self._rejoin(scan, chunk.offset, chunk.records, sound)
@@ -220,7 +221,8 @@ class Salvager:
         if whole and (sound or count == stated):
             outcome.records = count
             return outcome
-        outcome.records = stated if stated and stated > count else None
+        most = (scan.stop - start) * MAX_RATIO if scan.ended_as_stated else 1 << 24
+        outcome.records = stated if stated and count < stated <= most else None
         outcome.lost = [(gap.start, gap.stop) for gap in scan.gaps] or [(scan.stop, scan.stop)]
         ends_file = outcome.lost[-1][1] == self.size and not (stretches and stretches[-1].is_last)
         outcome.fault = "damaged Snappy blocks" if scan.gaps else "the chunk is incomplete"
@@ -236,11 +238,15 @@ class Salvager:
 
     def _frames(self, chunk: Chunk) -> Outcome:
         """A `go` Snappy chunk, whose frames have checksums of their own."""
-        stop = chunk.stop if self._is_boundary(chunk.stop) else self._next_chunk(chunk.start)
+        stop = (
+            chunk.stop
+            if self._is_boundary(chunk.stop)
+            else self._next_chunk(chunk.start, like=chunk.layout)
+        )
         recast = search.frames_to_blocks(bytes(self.handle.read(chunk.start, stop - chunk.start)))
         source = MemorySource(recast)
         scan = StreamScan(source, source, 0)
-        scan.run(len(recast) if stop == chunk.stop else None)
+        scan.run(len(recast) if stop == chunk.stop else None, lambda at: len(recast))
         outcome = self._rejoin(scan, chunk.offset, chunk.records)
         for pieces in (outcome.kept, outcome.unverified):
             for number, (payload, starts) in enumerate(pieces):
@@ -255,7 +261,7 @@ class Salvager:
         if confirmed and chunk.layout.codec == "gzip" and (outcome := self._unpack(chunk)):
             outcome.fault = outcome.fault or "the header was wrong"
             return outcome
-        stop = chunk.stop if confirmed else self._next_chunk(chunk.start)
+        stop = chunk.stop if confirmed else self._next_chunk(chunk.start, like=chunk.layout)
         cut = stop == self.size < chunk.stop
         outcome = Outcome(chunk.offset, stop, 1, chunk.records, lost=[(chunk.start, stop)])
         outcome.fault = "the file is cut short" if cut else "the chunk's checksum fails"
@@ -292,22 +298,47 @@ class Salvager:
             elif self.search.is_chunk(at) or self.search.peek(at + HEADER_BYTES, 7) == STREAM_MAGIC:
                 yield at
 
-    def _next_chunk(self, start: int) -> int:
-        """The first chunk after damage that is not data inside a record."""
-        resume = start
+    def _next_chunk(
+        self, start: int, longest: int = _LONGEST_DECOY, like: Layout | None = None
+    ) -> int:
+        """The first chunk after damage that is no *decoy*: a chunk that a record holds as data.
+
+        Chunks that chain for the `longest` bytes are real, unless a record is seen to hold them.
+        """
+        resume, scan = start, StreamScan(self.source, self.handle, start)
         for at in self._candidates(start):
             if at < resume:
                 continue
+            size, end = self._chain_end(at, at + 1) - at, self._chain_end(at, at + longest)
             # A record that was cut short seems to cover what was appended, but ends amid a chunk.
-            covered = self._covering_record(resume, at)
+            covered = self._covering_record(
+                resume if longest > FULL_BLOCK else max(resume, at - longest), at
+            )
             if covered and min(self._chain_end(at, covered), self.size) <= covered:
                 resume = covered
-                continue
-            end = self._chain_end(at, at + _LONGEST_DECOY)
-            if end >= at + _LONGEST_DECOY or at - start <= HEADER_BYTES or self._follows_on(end):
+            elif at - start <= HEADER_BYTES or longest <= size <= self.size - at:
                 return at
-            resume = max(end, at + 1)
+            elif scan.is_inside_block(at, next(self._candidates(at + size), self.size)):
+                resume = at + 1
+            elif size <= 4 * self._decoy_bytes:
+                # Where some records hold chunks, one more of their size is not above suspicion.
+                resume = at + max(size, 1)
+                continue
+            elif end >= at + longest or (self._follows_on(end) and self._is_kin(at, end, like)):
+                return at
+            else:
+                resume = max(end, at + 1)
+            self._decoy_bytes = max(self._decoy_bytes, min(size, FULL_BLOCK))
         return self.size
+
+    def _is_kin(self, at: int, end: int, like: Layout | None) -> bool:
+        """Amid junk, a chunk of another layout than the damaged one is most likely its data."""
+        found = self.search.header(at)
+        return not like or self._is_boundary(end) or (found is not None and found.layout == like)
+
+    def _next_after_blocks(self, start: int) -> int:
+        """A chunk that is data in a stream is broken by the end of its block."""
+        return self._next_chunk(start, FULL_BLOCK)
 
     def _chain_end(self, start: int, enough: int) -> int:
         """Where the chunks from `start` on end, or the first of them that reaches `enough`."""
@@ -374,7 +405,7 @@ class Salvager:
         covered = first and self._covering_record(at, first)
         if first is not None and not (covered and self._ends_record(covered)):
             scan.resume_at(first)
-            scan.run(None)
+            scan.run(None, self._next_after_blocks)
             return self._rejoin(scan, at, None)
         stop = self._next_chunk(at + 1)
         for found in islice(rejoin.openings(self.handle, self._whole_file, at, stop), 1):
@@ -383,11 +414,11 @@ class Salvager:
             if header > at and not self._has_magic(header):
                 chunk = next(self._verified(self._readings(header)), None)
                 stop = header if chunk and self._follows_on(chunk.stop) else stop
-        head = bytes(self.search.peek(at, min(stop - at, 1 << 16)))
+        head = bytes(self.search.peek(at, min(stop - at, 1 << 20)))
         outcome = Outcome(at, stop, 0, 0, fault="stray bytes")
         opens_chunk = stop == self.size and len(head) <= HEADER_BYTES and MAGIC.startswith(head[:4])
-        compressed = search.FRAMED_MAGIC in head or _GZIP_MAGIC in head[: HEADER_BYTES + 3]
-        if opens_chunk or compressed or head.startswith(MAGIC) or self._holds_data(at, stop):
+        compressed = search.holds_frames(head) or _GZIP_MAGIC in head[: HEADER_BYTES + 3]
+        if opens_chunk or compressed or head.startswith(MAGIC[:3]) or self._holds_data(at, stop):
             outcome.records, outcome.lost = None, [(at, stop)]
             outcome.fault = "the file is cut short" if opens_chunk else "data with no usable header"
             outcome.unverified = self._loose_records(PlainPayload(_PLAIN, at, stop))

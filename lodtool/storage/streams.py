@@ -1,7 +1,7 @@
 """Maps a damaged Fluid Snappy stream into stretches of sound blocks and the gaps between them."""
 
 from array import array
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 
 from lodtool.errors import DataError
@@ -15,7 +15,7 @@ from lodtool.wire.blocks import BLOCK_BYTES, BLOCK_HEADER, MAX_STORED, STREAM_MA
 from lodtool.wire.chunks import FLUID_SNAPPY, HEADER_BYTES, MAGIC, Chunk
 from lodtool.wire.window import thread_window
 
-_FULL_BLOCK = BLOCK_HEADER.size + BLOCK_BYTES
+FULL_BLOCK = BLOCK_HEADER.size + BLOCK_BYTES
 _HINTED_BLOCKS = 8
 
 
@@ -35,8 +35,9 @@ class StreamScan:
         self.gaps.append(Gap(self.stop, block))
         self.stop = block
 
-    def run(self, stated_stop: int | None) -> None:
+    def run(self, stated_stop: int | None, next_chunk: Callable[[int], int]) -> None:
         """Scan to the stream's end: `stated_stop` if a chunk is known to follow that."""
+        limit = stated_stop or 0
         while True:
             stretch = self._read_stretch(stated_stop or self.size)
             at = self.stop
@@ -45,7 +46,7 @@ class StreamScan:
                 if stretch:
                     stretch.is_last = at < self.size or self.ended_as_stated
                 return
-            limit = stated_stop if stated_stop and stated_stop > at else self._next_header(at)
+            limit = limit if limit > at else next_chunk(at + 1)
             gap = self._skip_by_headers(at, limit) or Gap(at, self.resync(at + 1, limit) or limit)
             self.stop = gap.stop
             if gap.stop == limit and not stated_stop and self._is_stray(stretch, at):
@@ -87,29 +88,6 @@ class StreamScan:
             stretch.payload.follow(self.handle, starts)
         return stretch.size % BLOCK_BYTES != 0 and starts[-1] == stretch.size
 
-    def _next_header(self, start: int) -> int:
-        """The next chunk that is not data in one of this stream's blocks."""
-        at = start
-        while (at := self.search.after(at + 1)) < self.size:
-            chunk = self.search.header(at)
-            # A chunk inside a block is followed by the rest of that block, or is cut by its end.
-            end = at
-            while chunk and end - at <= _FULL_BLOCK and self._opens_chunk(end):
-                end = chunk.stop
-                chunk = self.search.header(end)
-            if (
-                end - at > _FULL_BLOCK
-                or at - start > 2 * _FULL_BLOCK
-                or not self._is_inside(start, at, end)
-            ):
-                return at
-        return at
-
-    def _is_inside(self, block: int, start: int, end: int) -> bool:
-        """Whether the damaged block's own header says that it holds all of `start:end`."""
-        sizes = blocks.measure_block(self.search.peek(block, 12))
-        return end < self.size or (sizes is not None and block + sizes[0] >= end)
-
     def _skip_by_headers(self, start: int, limit: int) -> Gap | None:
         """The gap, if the damaged blocks' headers lead to a sound block or to the end."""
         at, hints = start, []
@@ -139,6 +117,14 @@ class StreamScan:
                     yield start + at
             start, step = stop if is_last else start + step, min(2 * step, 1 << 20)
 
+    def is_inside_block(self, start: int, stop: int) -> bool:
+        """Whether a sound block that ends by `stop` holds byte `start`."""
+        for at in self.sound_blocks(max(start - FULL_BLOCK, 0), min(stop, start + FULL_BLOCK)):
+            sizes = blocks.measure_block(self.search.peek(at, 12))
+            if sizes and at < start < at + sizes[0]:
+                return True
+        return False
+
     def resync(self, start: int, stop: int) -> int | None:
         """The first sound block in `start:stop` that is not data inside a damaged one."""
         resume = start
@@ -158,13 +144,13 @@ class StreamScan:
             return self.search.peek(at - len(STREAM_MAGIC), len(STREAM_MAGIC)) != STREAM_MAGIC
         # Blocks inside a block cannot chain for longer than that block is.
         end = self._chain_end(at, limit)
-        return end >= limit or end - at >= _FULL_BLOCK or self._opens_chunk(end)
+        return end >= limit or end - at >= FULL_BLOCK or self._opens_chunk(end)
 
     def _chain_end(self, start: int, limit: int) -> int:
         at = start
-        while at < limit and at - start < _FULL_BLOCK:
+        while at < limit and at - start < FULL_BLOCK:
             sizes = blocks.measure_block(self.search.peek(at, 12))
-            if sizes is None or not sizes[1] or sizes[0] > _FULL_BLOCK:
+            if sizes is None or not sizes[1] or sizes[0] > FULL_BLOCK:
                 break
             at += sizes[0]
         return at

@@ -3,6 +3,7 @@
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
+from itertools import chain
 
 import numpy as np
 from cramjam import DecompressionError, snappy
@@ -84,16 +85,30 @@ def block_openings(data: bytes, is_last: bool) -> list[int]:
     return sorted(found)
 
 
+def _unpack_frame(data: bytes, at: int) -> tuple[bytes, bool]:
+    """What the frame at `at` seems to hold, and whether its checksum agrees."""
+    size = int.from_bytes(data[at + 1 : at + 4], "little")
+    body = data[at + 8 : at + 4 + min(size, 1 << 17)]
+    plain = body[: 1 << 16] if data[at] else b""
+    with suppress(DecompressionError):
+        if not data[at] and snappy.decompress_raw_len(body) <= 1 << 16:
+            plain = bytes(snappy.decompress_raw(body))
+    return plain, bool(plain) and U32.pack(blocks.masked_crc32c(plain)) == data[at + 4 : at + 8]
+
+
+def holds_frames(data: bytes) -> bool:
+    """Whether the start of Snappy's framing format, or a sound, full frame, is in `data`."""
+    packed = (at - 8 for at in blocks.find_each(data, b"\x80\x80\x04") if at >= 8)
+    starts = chain(packed, blocks.find_each(data, b"\x01\x04\x00\x01"))
+    return FRAMED_MAGIC in data or any(_unpack_frame(data, at)[1] for at in starts)
+
+
 def _frames(payload: bytes) -> Iterator[bytes]:
     at = len(FRAMED_MAGIC)
     while at + 8 < len(payload):
         size = int.from_bytes(payload[at + 1 : at + 4], "little")
-        checksum, body = U32.unpack_from(payload, at + 4)[0], payload[at + 8 : at + 4 + size]
-        plain = body[: 1 << 16] if payload[at] else b""
-        with suppress(DecompressionError):
-            if not payload[at] and snappy.decompress_raw_len(body) <= 1 << 16:
-                plain = bytes(snappy.decompress_raw(body))
-        if plain and blocks.masked_crc32c(plain) == checksum:
+        plain, is_sound = _unpack_frame(payload, at)
+        if is_sound:
             yield from map(bytes, blocks.deflate_blocks(plain))
         else:
             # Pass on what it seems to hold, under checksums that cannot match.
