@@ -27,6 +27,8 @@ from lodtool.wire.window import SLACK
 
 # A round costs about as much as the plain parser on this many records.
 _FEWEST_LANES = 12
+# A level in each lane: where it starts and its size, or its bytes as one item a lane.
+_Offsets = tuple[Ints, Ints] | Array
 
 
 @dataclass
@@ -51,7 +53,7 @@ class _Field:
     index: Ints
     dtype: DType
     dims: Ints
-    levels: list[tuple[Ints, Ints]]
+    levels: list[_Offsets]
     starts: Ints
     sizes: Ints
 
@@ -59,18 +61,22 @@ class _Field:
         if len(index) == len(self.index):
             return self
         at = np.searchsorted(self.index, index)
-        levels = [(starts[at], sizes[at]) for starts, sizes in self.levels]
+        levels = [(o[0][at], o[1][at]) if isinstance(o, tuple) else o[at] for o in self.levels]
         return _Field(index, self.dtype, self.dims[at], levels, self.starts[at], self.sizes[at])
 
     def to_column(self, data: Array) -> Column:
-        levels = [
-            Level(gather(data, starts, sizes).view(np.int64), to_offsets(sizes >> 3))
-            for starts, sizes in self.levels
-        ]
+        levels = [_to_level(data, offsets) for offsets in self.levels]
         return Column(self.dtype, self.dims, levels, partial(self._read_values, data))
 
     def _read_values(self, data: Array) -> Array:
         return gather(data, self.starts, self.sizes).view(self.dtype.numpy)
+
+
+def _to_level(data: Array, offsets: _Offsets) -> Level:
+    if isinstance(offsets, tuple):
+        return Level(gather(data, *offsets).view(np.int64), to_offsets(offsets[1] >> 3))
+    flat = offsets.reshape(-1).view(np.int64)
+    return Level(flat, np.arange(0, len(flat) + 1, offsets.itemsize >> 3))
 
 
 class _Dropped(Exception):
@@ -83,7 +89,7 @@ class _Round:
     def __init__(self, data: Array, index: Ints, bounds: Ints) -> None:
         self.data = data
         self.pairs = windows(data, 16)
-        self.triples = windows(data, 24)
+        self.lines = windows(data, 64)
         self.index = index
         self.at = bounds[index] + 4
         self.stop = bounds[index + 1]
@@ -126,23 +132,31 @@ class _Round:
         return int(counts[0])
 
     def _read_field(self) -> _Field:
-        # The middle of these 24 bytes is a level count. A version ends the word before it.
-        head = self.triples[self.at - 4].view(np.int64)
-        versions, counts = head[0::3] >> 32, head[1::3]
+        # Visiting each lane is the main cost, so take 8 words at once. The first ends in a version.
+        head = self.lines[self.at - 4].view(np.int64).reshape(-1, 8)
+        versions, counts = head[:, 0] >> 32, head[:, 1]
         count = int(counts[0])
         if not 0 <= count <= limits.MAX_LEVELS or np.count_nonzero(versions | (counts ^ count)):
             sound = (versions == 0) & (counts >= 0) & (counts <= limits.MAX_LEVELS)
             self._require(sound, self.broken)
             self._require(counts == count, self.waiting)
-        at, levels = self.at + 12, []
-        for number in range(count):
-            sizes = (self._words(at)[0] if number else head[2::3]).copy()
+        at, levels = self.at + 12, list[_Offsets]()
+        held = 2  # Which word of `head` is at `at`; 0 once that is none, or not the same for all.
+        for _ in range(count):
+            sizes = (head[:, held] if held else self._words(at)[0]).copy()
             starts = at + 8
             at = starts + sizes
+            words = int(sizes[0]) >> 3
+            if held and 0 < words <= 5 - held and not np.count_nonzero(sizes != 8 * words):
+                self._require(at <= self.stop, self.broken)
+                levels.append(head[:, held + 1 : held + 1 + words].view(f"V{8 * words}").copy())
+                held += 1 + words
+                continue
             # The mask passes only multiples of 8 below 2**32, which cannot overflow.
             self._require((sizes & ~0xFFFF_FFF8 == 0) & (at <= self.stop), self.broken)
             levels.append((starts, sizes))
-        header, word = self._words(at)
+            held = 0
+        header, word = (head[:, held], head[:, held + 1]) if held else self._words(at)
         at += 8
         desc_sizes = header >> 32
         starts = at + desc_sizes
