@@ -305,7 +305,7 @@ class _ArraysDataset(CountedReader):
     def all_spans(self, size: int) -> Iterator[CountedSpan]:
         count = self.count()
         total = sum(array.nbytes for array in self._arrays.values())
-        step, stored = max(size * count // max(total, 1), 1), self.source.reach(1 << 62)
+        step, stored = max(size * count // max(total, 1), 1), self.source.measure()
         # Arrays that are held in memory are not sent to the workers again with every span.
         held = not all(isinstance(array.values, Stretch) for array in self._arrays.values())
         for start in range(0, count, step):

@@ -156,7 +156,7 @@ class ParquetFile(TableFile):
         return self._reader(self._footer).schema_arrow
 
     def stored_size(self, rows: int, decoded: int) -> int:
-        return int(self.source.reach(1 << 62) * rows // max(self._footer.num_rows, 1))
+        return int(self.source.measure() * rows // max(self._footer.num_rows, 1))
 
     def _decode(self, columns: list[str], number: int) -> Iterable[pa.RecordBatch]:
         """A row group: decoded now if it is small, else as it is iterated."""

@@ -134,6 +134,11 @@ class RecordBatch(Batch):
 
     data: Records
 
+    @classmethod
+    def of(cls, records: Records) -> Self:
+        """Records that are in no file, to be parsed."""
+        return cls(Place("", 0, len(records)), records)
+
     def _groups(self) -> tuple[list[Block], Ints]:
         from lodtool.model.column import Block
         from lodtool.wire.lockstep import parse_records

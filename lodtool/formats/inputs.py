@@ -88,10 +88,10 @@ class Inputs:
             # Most of their time goes in waiting.
             self.workers = Workers(max(self.workers.jobs, 6))
 
-    def only(self, readers: list[Reader], jobs: int = 1) -> Self:
+    def only(self, readers: list[Reader]) -> Self:
         """Some of the inputs, as a dataset that can be sent to a worker."""
         part = copy(self)
-        part.readers, part.workers = readers, Workers(jobs)
+        part.readers, part.workers = readers, Workers(1)
         return part
 
     def __enter__(self) -> Self:

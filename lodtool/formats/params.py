@@ -41,7 +41,7 @@ def is_combined(source: Source) -> bool:
     if name.endswith((".pdiparams", ".pdparams", ".params")) or name in ("__params__", "params"):
         return True
     with source.open() as handle:
-        return variables.starts_combined(_Bytes(source, handle), source.reach(1 << 62))
+        return variables.starts_combined(_Bytes(source, handle), source.measure())
 
 
 def _slot(source: Source, layout: VariableLayout) -> Slot:
@@ -57,7 +57,7 @@ def _slot(source: Source, layout: VariableLayout) -> Slot:
 def _read_alone(source: Source, declared: Kind | None) -> Slot:
     with source.open() as handle:
         try:
-            data, stop = _Bytes(source, handle), source.reach(1 << 62)
+            data, stop = _Bytes(source, handle), source.measure()
             return _slot(source, variables.parse_alone(data, stop, declared))
         except DataError as error:
             refuse_foreign(source)
@@ -136,7 +136,7 @@ class VariablesReader(ModelReader):
 
     @property
     def size(self) -> int:
-        return sum(source.reach(1 << 62) for source in self._files.values())
+        return sum(source.measure() for source in self._files.values())
 
     def _parse(self) -> Model:
         declared = self._program.declared() if self._program else {}

@@ -23,7 +23,7 @@ _UNSAVED = "__non_persistable"
 
 
 def _read(source: Source) -> bytes:
-    return source.peek(0, 1 << 62)
+    return source.peek(0, source.measure())
 
 
 @dataclass

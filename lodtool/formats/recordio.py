@@ -129,23 +129,22 @@ class RecordIOReader(Reader):
         """
         keep = layout is not None
         for item in spans.group(self.source, self.walk(), size):
+            if isinstance(item, Finding):
+                yield Ready([item])
+                continue
             chunk = item.first if isinstance(item, Run) else item
-            if not isinstance(item, Finding) and not isinstance(chunk, Finding):
-                if chunk.first_record >= wanted.stop:
-                    return
-                if item.records and chunk.first_record + item.records <= wanted.start:
-                    yield Ready([Stored(b"", item.records)])
-                    continue
-            if (
-                isinstance(item, Chunk)
-                and item.layout.codec == "none"
-                and layout not in (None, item.layout)
-            ):
-                # The workers verify it first, which keeps them busier than if the planner did.
-                yield from stored.slices(self.source, item, LARGE_SPAN, keep=False, reread=True)
-                yield from self._decoding(item, size, verify=False)
-            elif isinstance(chunk, Finding) or layout not in (None, chunk.layout):
-                yield from self._decoding(item, size)
+            if chunk.first_record >= wanted.stop:
+                return
+            if item.records and chunk.first_record + item.records <= wanted.start:
+                yield Ready([Stored(b"", item.records)])
+            elif layout not in (None, chunk.layout):
+                # Having the workers verify it keeps them busier than if the planner did.
+                by_workers = isinstance(item, Chunk) and chunk.layout.codec == "none"
+                if by_workers:
+                    yield from stored.slices(
+                        self.source, chunk, LARGE_SPAN, keep=False, reread=True
+                    )
+                yield from self._decoding(item, size, verify=not by_workers)
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)
             elif is_cut(chunk):

@@ -81,7 +81,7 @@ def list_arrays(source: Source) -> Listing:
         if low != end or high < low:
             raise DataError(f"the arrays overlap or leave a gap at byte {start + end:,}", "tensor")
         end = high
-    if (size := source.reach(1 << 62)) != start + end:
+    if (size := source.measure()) != start + end:
         message = f"the header describes a file of {start + end:,} bytes, but it has {size:,}"
         raise DataError(message, "truncated" if size < start + end else "tensor")
     return arrays

@@ -165,7 +165,7 @@ class ModelReader(Reader):
     @property
     def size(self) -> int:
         """The bytes that hold the variables, without the program."""
-        return self.source.reach(1 << 62)
+        return self.source.measure()
 
     def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
         if 0 in wanted:

@@ -134,7 +134,7 @@ def inspect(
                 else:
                     batches = _survey_spans(reader, summary)
                 _describe(summary, batches, inputs.fields)
-                summary.bytes = sum(source.reach(1 << 62) for source in reader.sources)
+                summary.bytes = sum(source.measure() for source in reader.sources)
             if record is not None:
                 if not -summary.records <= record < summary.records:
                     found = plural(summary.records, "record")

@@ -17,7 +17,6 @@ from lodtool.model.arrays import Ints
 from lodtool.model.column import Block, Column
 from lodtool.model.ranges import to_offsets
 from lodtool.ops.count import count_samples
-from lodtool.storage.spans import Place
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import Layout
 from lodtool.wire.columns import encode_blocks
@@ -84,7 +83,7 @@ def _find_cuts(inputs: Inputs, weights: dict[str, float]) -> list[tuple[int, int
 
 
 def _part_of(record: bytes, start: int, stop: int | None, layout: Layout) -> list[Stored]:
-    (block,) = RecordBatch(Place("", 0, 1), Records.join([record])).blocks()
+    (block,) = RecordBatch.of(Records.join([record])).blocks()
     columns = {}
     for name, column in block.columns.items():
         tensor = column.merged()

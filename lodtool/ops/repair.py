@@ -16,10 +16,10 @@ from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, to_chunks
 from lodtool.model.rules import first_faults
 from lodtool.storage import index, paths, spans
-from lodtool.storage.payload import END, batches
+from lodtool.storage.payload import batches
 from lodtool.storage.salvage import Kept, Outcome, Salvager
 from lodtool.storage.sources import Handle, Source
-from lodtool.storage.spans import Place, Run
+from lodtool.storage.spans import Run
 from lodtool.storage.stored import Stored
 from lodtool.wire import chunks, foreign
 from lodtool.wire.chunks import Chunk, Layout
@@ -115,7 +115,7 @@ def _rewrite(layout: Layout, drop_invalid: bool, piece: tuple[Stored, Layout]) -
     records = chunks.decode_chunks(stored.data)
     if drop_invalid:
         good = np.zeros(len(records), bool)
-        for block in RecordBatch(Place("", 0, len(records)), records).groups:
+        for block in RecordBatch.of(records).groups:
             good[block.index] = True
             for column in block.columns.values():
                 good[block.index] &= first_faults(column.levels, column.heights) == 0
@@ -189,7 +189,7 @@ def repair(
         stack.enter_context(suppress(_NothingSaved))
         doubtful = unverified and stack.enter_context(open_recordio(guard, unverified, force))
         handle = stack.enter_context(source.open())
-        source.reach(END)
+        source.measure()
         if name := foreign.name_file(source.peek(0, 256)):
             raise DataError(name, "magic", Location(source.name))
         if drop_invalid:

@@ -27,7 +27,6 @@ from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, write_chunks
 from lodtool.sizes import parse_size
 from lodtool.storage.paths import blaming
 from lodtool.storage.piles import Packet, Piles, Strings, deal
-from lodtool.storage.spans import Place
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import CHUNK_BYTES, Layout
 from lodtool.wire.columns import encode_columns
@@ -116,7 +115,7 @@ def _encode(layout: Layout, task: _Task) -> list[Stored]:
     records = Records(data.data, bounds.tolist())
     # Records of one sample are ready as they are, unless an inner LoD level may have no sequence.
     if task.kind and ((task.counts != 1).any() or any(f.levels > 1 for f in task.kind.schema)):
-        blocks = RecordBatch(Place("", 0, at), records).blocks()
+        blocks = RecordBatch.of(records).blocks()
         samples = Samples.unchecked(blocks[0]) if blocks else Samples.none(task.kind)
         records = Samples(task.kind, samples.tensors).encode(task.counts, task.first)
     return to_chunks(records, layout)

@@ -139,7 +139,7 @@ class ChunkSearch:
         for offset in find_all(self.source, self.handle, (MAGIC,), start):
             if self.is_chunk(offset):
                 return offset
-        return self.source.reach(1 << 62)
+        return self.source.measure()
 
     def is_chunk(self, offset: int) -> bool:
         """Whether the header here fits the file, and its checksum or its successor confirms it."""

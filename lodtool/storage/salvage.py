@@ -1,7 +1,7 @@
 """Works out, from any offset of a damaged file, what lies there and how much of it can be saved.
 
-A header is only a claim. Each reading of it is tried against the checksums, and bytes that turn out
-to lie inside a record are never taken for a chunk.
+A header is only a claim. Each reading of it is tried against the checksums, and bytes that are seen
+to lie inside a record are not taken for a chunk. docs/recovery.md says what cannot be seen.
 """
 
 from array import array
@@ -52,7 +52,7 @@ class Salvager:
     def __init__(self, source: Source, handle: Handle) -> None:
         self.source = source
         self.handle = handle
-        self.size = source.reach(END)
+        self.size = source.measure()
         self.search = index.ChunkSearch(source, handle)
         self._whole_file = PlainPayload(_PLAIN, 0, self.size)
         self._decoy_bytes = 0
@@ -71,10 +71,9 @@ class Salvager:
             or not self._has_magic(at)
         ):
             return None
-        quirks: set[str] = set()
         try:
             payload = self.handle.read(chunk.start, chunk.size)
-            chunks.read_records(chunk, payload, thread_window("inflated"), quirks)
+            chunks.read_records(chunk, payload, thread_window("inflated"), set())
         except DataError:
             return None
         return Outcome(at, chunk.stop, 1, chunk.records, chunk.layout if chunk.records else None)

@@ -49,6 +49,10 @@ class Source(ABC):
         assert self.size is not None
         return min(offset, self.size)
 
+    def measure(self) -> int:
+        """The size, for which a pipe has to be read to its end."""
+        return self.reach(1 << 62)
+
     def peek(self, offset: int, size: int) -> bytes:
         """Up to `size` bytes."""
         with self.open() as handle:
@@ -83,7 +87,7 @@ class SourceFile(io.RawIOBase):
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
         if whence != os.SEEK_SET:
-            offset += self._position if whence == os.SEEK_CUR else self._source.reach(1 << 62)
+            offset += self._position if whence == os.SEEK_CUR else self._source.measure()
         if offset < 0:
             raise OSError(errno.EINVAL, "cannot seek before the start")
         self._position = offset

@@ -20,8 +20,7 @@ class Stored(NamedTuple):
 
     data: bytes | bytearray | memoryview
     records: int
-    whole: bool = True
-    """Whether these are whole chunks. Of a chunk's slices, the last carries its records."""
+    """Of a large chunk's slices, the last carries them all."""
 
 
 def _read(source: Source, start: int, stop: int, keep: bool) -> memoryview:
@@ -89,7 +88,7 @@ class Slice:
         data = _read(self.source, self.start, self.stop, self.keep)
         yield SliceSum(crc32(data[HEADER_BYTES if self.start == self.chunk.offset else 0 :]))
         if self.keep:
-            yield Stored(data, self.chunk.records if self.stop == self.chunk.stop else 0, False)
+            yield Stored(data, self.chunk.records if self.stop == self.chunk.stop else 0)
 
 
 def slices(

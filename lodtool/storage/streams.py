@@ -7,7 +7,7 @@ from contextlib import suppress
 from lodtool.errors import DataError
 from lodtool.storage import index
 from lodtool.storage.parts import BlockFeed
-from lodtool.storage.payload import END, BlockPayload
+from lodtool.storage.payload import BlockPayload
 from lodtool.storage.rejoin import Gap, Stretch
 from lodtool.storage.sources import Handle, Source
 from lodtool.wire import blocks, search
@@ -24,7 +24,7 @@ class StreamScan:
         self.source = source
         self.handle = handle
         self.search = index.ChunkSearch(source, handle)
-        self.size = source.reach(END)
+        self.size = source.measure()
         self.stop = start
         self.stretches: list[Stretch] = []
         self.gaps: list[Gap] = []
