@@ -149,6 +149,10 @@ class Reader(ABC):
     def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
         """Plan the reading of the `wanted` records, about `size` stored bytes a span."""
 
+    def skim(self) -> Iterator[Span]:
+        """`spans`, for a job that looks at headers and LoDs alone, and whose results are small."""
+        return self.spans(LARGE_SPAN)
+
     @abstractmethod
     def count(self) -> int:
         """The number of records, from as little reading as the format allows."""

@@ -22,7 +22,7 @@ from lodtool.storage import index, spans, stored
 from lodtool.storage.parts import Part, Seam, Seams, divide
 from lodtool.storage.seek import Seeker
 from lodtool.storage.sources import Source
-from lodtool.storage.spans import Place, Run
+from lodtool.storage.spans import Grain, Place, Run
 from lodtool.storage.stored import Slice, SliceSum, SliceSums, Stored, StoredRun
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 
@@ -77,8 +77,9 @@ class RecordIOReader(Reader):
             yield item
 
     def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
+        grain = Grain.of(size)
         if wanted == EVERYTHING:
-            yield from self._whole_chunks(self.walk(), size)
+            yield from self._whole_chunks(self.walk(), grain)
             return
         whole: list[Chunk] = []
         for chunk in index.sound_chunks(self.source):
@@ -87,23 +88,29 @@ class RecordIOReader(Reader):
             if own and entire:
                 whole.append(chunk)
             if whole and (not entire or last >= wanted.stop or chunk.stop - whole[0].offset > size):
-                yield from self._whole_chunks(whole, size)
+                yield from self._whole_chunks(whole, grain)
                 whole = []
             if own and not entire:
                 for batch in self._seek(Seeker(self.source, chunk), own):
                     yield Ready([batch], len(batch.data.data))
             if last >= wanted.stop:
                 return
-        yield from self._whole_chunks(whole, size)
+        yield from self._whole_chunks(whole, grain)
 
-    def _whole_chunks(self, items: Iterable[Chunk | Finding], size: int) -> Iterator[Span]:
-        for item in spans.group(self.source, items, size):
-            yield from self._decoding(item, size)
+    def skim(self) -> Iterator[Span]:
+        # Each part of a chunk has to find its first record, so long ones waste less.
+        grain = Grain(LARGE_SPAN, 8 * LARGE_SPAN, spans.cached_batches)
+        return self._whole_chunks(self.walk(), grain)
+
+    def _whole_chunks(self, items: Iterable[Chunk | Finding], grain: Grain) -> Iterator[Span]:
+        for item in spans.group(self.source, items, grain):
+            yield from self._decoding(item, grain)
 
     def _decoding(
-        self, item: Run | Chunk | Finding, size: int, verify: bool = True
+        self, item: Run | Chunk | Finding, grain: Grain, verify: bool = True
     ) -> Iterator[Span]:
-        for piece in divide(self.source, item, size, verify) if isinstance(item, Chunk) else [item]:
+        pieces = divide(self.source, item, grain, verify) if isinstance(item, Chunk) else [item]
+        for piece in pieces:
             seams = self._seams
             if (
                 isinstance(piece, Part)
@@ -127,8 +134,8 @@ class RecordIOReader(Reader):
         small ones, so that the caller can hold the one that it has to cut. Spans that come
         before the `wanted` records are not read, and come out as their record count alone.
         """
-        keep = layout is not None
-        for item in spans.group(self.source, self.walk(), size):
+        keep, grain = layout is not None, Grain.of(size)
+        for item in spans.group(self.source, self.walk(), grain):
             if isinstance(item, Finding):
                 yield Ready([item])
                 continue
@@ -144,7 +151,7 @@ class RecordIOReader(Reader):
                     yield from stored.slices(
                         self.source, chunk, LARGE_SPAN, keep=False, reread=True
                     )
-                yield from self._decoding(item, size, verify=not by_workers)
+                yield from self._decoding(item, grain, verify=not by_workers)
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)
             elif is_cut(chunk):

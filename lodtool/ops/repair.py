@@ -19,7 +19,7 @@ from lodtool.storage import index, paths, spans
 from lodtool.storage.payload import batches
 from lodtool.storage.salvage import Kept, Outcome, Salvager
 from lodtool.storage.sources import Handle, Source
-from lodtool.storage.spans import Run
+from lodtool.storage.spans import Grain, Run
 from lodtool.storage.stored import Stored
 from lodtool.wire import chunks, foreign
 from lodtool.wire.chunks import Chunk, Layout
@@ -86,7 +86,7 @@ def _outcomes(inputs: Inputs, source: Source, handle: Handle) -> Iterator[Outcom
     """Account for every byte, in order. A worker's outcome counts only if the last led to it."""
     regions = (
         (item.first.offset, item.stop) if isinstance(item, Run) else (item.offset, item.stop)
-        for item in spans.group(source, index.walk(source), LARGE_SPAN)
+        for item in spans.group(source, index.walk(source), Grain.of(LARGE_SPAN))
         if isinstance(item, Run | Chunk)
     )
     salvager, at = Salvager(source, handle), 0

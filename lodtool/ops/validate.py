@@ -15,7 +15,7 @@ from lodtool.formats.inputs import Inputs, Paths, Settings, raise_error
 from lodtool.formats.reader import LARGE_SPAN, Done, Reader, Ready, Span
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.model.schema import Schema, schema_change
-from lodtool.ops.verdict import Verdict, vouch_plainly
+from lodtool.ops.verdict import Verdict, vouch
 from lodtool.storage.workers import Workers
 
 # For each input. The totals count them all.
@@ -53,7 +53,7 @@ class _Check:
     def __call__(self, batch: Batch) -> Verdict | None:
         if self.container:
             return None
-        if not self.finite and (verdict := vouch_plainly(batch, self.absolute)):
+        if not self.finite and (verdict := vouch(batch, self.absolute)):
             return verdict
         from lodtool.ops.checks import check_batch
 
@@ -143,7 +143,8 @@ def validate(
     with Inputs(paths, scheduler=scheduler, **settings) as inputs:
         tallies = {reader: _Tally(reader.source.name) for reader in inputs.readers}
         first: list[Schema] = []
-        plan = inputs.plan_each(partial(_spans, quick, inputs if inputs.workers.is_local else None))
+        here = inputs if inputs.workers.is_local else None
+        plan = inputs.plan_each(partial(_spans, quick, not (finite or gpu), here))
         if gpu:
             from lodtool.formats.screen import Checker
 
@@ -171,12 +172,12 @@ def validate(
     return [tally.finish(allow_empty, strict) for tally in tallies.values()]
 
 
-def _spans(quick: bool, inputs: Inputs | None, reader: Reader) -> Iterator[Span]:
+def _spans(quick: bool, skim: bool, inputs: Inputs | None, reader: Reader) -> Iterator[Span]:
     try:
         reader.prepare(inputs.workers if inputs else Workers(1))
         if quick and isinstance(reader, RecordIOReader):
             yield from reader.copy_spans(LARGE_SPAN, None, lambda chunk: False)
         else:
-            yield from reader.spans(LARGE_SPAN)
+            yield from reader.skim() if skim else reader.spans(LARGE_SPAN)
     except DataError as error:
         yield Ready([error.to_finding()])

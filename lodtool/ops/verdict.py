@@ -1,13 +1,14 @@
-"""What `validate` makes of one batch, and the short way there for a few sound records."""
+"""What `validate` makes of one batch, and the short ways there for sound records."""
 
-import struct
 from collections import Counter
 from dataclasses import dataclass, field
+from itertools import pairwise
 
 from lodtool.errors import DataError, Finding
 from lodtool.formats.batch import Batch, RecordBatch, numbered
 from lodtool.model.faults import NO_ROWS, each_fault
 from lodtool.model.schema import Schema
+from lodtool.wire.records import Records
 from lodtool.wire.tensors import parse_record
 
 # Up to this many records, and bytes of headers and LoDs, the plain parser is faster than NumPy.
@@ -25,29 +26,39 @@ class Verdict:
     """For each schema: its first record, its number of records, itself and its names."""
 
 
-def vouch_plainly(batch: Batch, absolute: bool) -> Verdict | None:
-    """The verdict on a few valid records of one schema; None for any other batch.
-
-    A file of large records, or a small file, is then checked without even importing NumPy.
-    """
-    if not isinstance(batch, RecordBatch) or len(batch) > _FEW_RECORDS:
+def vouch(batch: Batch, absolute: bool) -> Verdict | None:
+    """The verdict on records that are quickly seen to be valid and of one schema, or None."""
+    if not isinstance(batch, RecordBatch):
         return None
-    schemas, budget = set(), _FEW_BYTES
-    for record in batch.data:
+    if len(batch) <= _FEW_RECORDS:
+        schema = _plain_schema(batch.data, absolute)
+    else:
+        from lodtool.wire.lockstep import stencilled_schema
+
+        schema = stencilled_schema(batch.data)
+    if schema is None:
+        return None
+    types = batch.fields.apply(numbered(schema))
+    return Verdict(schemas=[(0, len(batch), tuple(types.values()), list(types))])
+
+
+def _plain_schema(records: Records, absolute: bool) -> Schema | None:
+    """With this, a file of large records, or a small one, is checked without importing NumPy."""
+    data, budget, first = memoryview(records.data), _FEW_BYTES, None
+    for start, stop in pairwise(records.bounds):
         try:
-            layouts = parse_record(record, 0, len(record))
+            layouts = parse_record(data, start + 4, stop)
         except DataError:
             return None
-        budget -= len(record) - sum([layout.desc.nbytes for layout in layouts])
-        schemas.add(tuple([(desc.dtype, len(desc.dims), len(lod)) for lod, desc, _ in layouts]))
-        if budget < 0 or len(schemas) > 1:
+        types, budget = [], budget - (stop - start)
+        for lod, (dtype, dims, nbytes), _ in layouts:
+            types.append((dtype, len(dims), len(lod)))
+            budget += nbytes
+        if budget < 0 or types != (first := types if first is None else first):
             return None
         for lod, (_, dims, _), _ in layouts:
             if lod:
-                levels = [
-                    list(struct.unpack_from(f"<{size // 8}q", record, at)) for at, size in lod
-                ]
-                if next(each_fault(levels, dims[0] if dims else NO_ROWS, absolute), None):
+                levels = [data[at : at + size].cast("q").tolist() for at, size in lod]
+                for _ in each_fault(levels, dims[0] if dims else NO_ROWS, absolute):
                     return None
-    types = batch.fields.apply(numbered(layout.type for layout in layouts))
-    return Verdict(schemas=[(0, len(batch), tuple(types.values()), list(types))])
+    return tuple(layout.type for layout in layouts)

@@ -5,7 +5,7 @@ its first record. `Seams` then holds each guess against the place where the part
 and has the part read again if they differ. A guess is never trusted; it only buys the parallelism.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -16,8 +16,9 @@ from lodtool.storage import index
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import (
     WINDOW_BYTES,
+    Grain,
     Place,
-    batch_bytes,
+    fixed_batches,
     quirk_findings,
     read_stored,
     stored_limit,
@@ -50,24 +51,47 @@ def first_position(chunk: Chunk) -> Position:
 class Seam:
     """What a part reports after its records."""
 
-    checksum: int
-    """Of its stored bytes."""
     entry: Position | None = None
     """Its first record; None if it found none."""
     exit: Position | None = None
     """The first record that it left to later parts; None after a fault."""
     fault: DataError | None = None
+    checksum: int = 0
+    """Of its stored bytes."""
 
 
 class BlockFeed:
-    """Inflates a divisible chunk's blocks in order, from stored bytes that it reads as needed."""
+    """Inflates a divisible chunk's blocks in order, from stored bytes that it reads as needed.
 
-    def __init__(self, source: Source, chunk: Chunk, base: int, stored: memoryview) -> None:
+    It reads ahead as far as `wanted` goes, and sums those bytes on the way.
+    """
+
+    def __init__(self, source: Source, chunk: Chunk, wanted: range = range(0)) -> None:
         self.source = source
         self.chunk = chunk
-        self.base = base
-        self.stored = stored
+        self.base = 0
+        self.stored = memoryview(b"")
         self.quirks: set[str] = set()
+        self._unsummed = wanted
+        self._checksum = 0
+
+    def load(self, at: int, size: int = 0) -> None:
+        """Have the blocks that start in the `size` bytes from `at` on in hand."""
+        unsummed = self._unsummed
+        size = max(size, min(unsummed.stop - at, WINDOW_BYTES)) + 2 * MAX_STORED
+        self.base = at
+        self.stored = read_stored(self.source, at, min(at + size, self.chunk.stop))
+        if at <= unsummed.start:
+            fresh = self.stored[unsummed.start - at : unsummed.stop - at]
+            self._unsummed = unsummed[len(fresh) :]
+            if self.chunk.layout.codec != "none":
+                self._checksum = crc32(fresh, self._checksum)
+
+    def checksum(self) -> int:
+        """Of the `wanted` bytes. An uncompressed chunk has been verified before, and gives 0."""
+        while self._unsummed:
+            self.load(self._unsummed.start)
+        return self._checksum
 
     def inflate(self, at: int, stop: int, window: Window, enough: int) -> int:
         """`blocks.inflate_blocks`, in file offsets."""
@@ -76,9 +100,7 @@ class BlockFeed:
             # A block that starts before `safe` is all in hand.
             safe = end if end == self.chunk.stop else end - MAX_STORED
             if not self.base <= at < safe:
-                size = min(enough - window.fill, index.READ_BYTES) + 3 * MAX_STORED
-                with self.source.open() as handle:
-                    self.base, self.stored = at, handle.read(at, min(size, self.chunk.stop - at))
+                self.load(at, min(enough - window.fill, index.READ_BYTES))
             elif self.chunk.layout.codec == "none":
                 wanted = min(stop - at, safe - at, enough - window.fill)
                 size = min(wanted + -wanted % BLOCK_BYTES, end - at)
@@ -105,7 +127,7 @@ class Part:
     signature: bytes
     """How the chunk's first record opens. Its other records most likely open the same way."""
     entry: Position | None = None
-    elastic: bool = False
+    batch_bytes: Callable[[Window], int] = fixed_batches
 
     @property
     def size(self) -> int:
@@ -113,10 +135,9 @@ class Part:
 
     def read(self) -> Iterator[tuple[Place, Records] | Finding | Seam]:
         """Yield records, numbered from 0, and last of all a `Seam`."""
-        stored = read_stored(self.source, self.start, min(self.stop + MAX_STORED, self.chunk.stop))
-        feed = BlockFeed(self.source, self.chunk, self.start, stored)
-        plain = self.chunk.layout.codec == "none"
-        seam = Seam(0 if plain else crc32(stored[: self.stop - self.start]), self.entry)
+        feed = BlockFeed(self.source, self.chunk, range(self.start, self.stop))
+        feed.load(self.start)
+        seam = Seam(self.entry)
         try:
             seam.entry = seam.entry or self._guess(feed)
             if seam.entry:
@@ -128,6 +149,7 @@ class Part:
         except DataError as error:
             seam.fault = error
         yield from quirk_findings(feed.quirks, index.locate(self.source, self.chunk))
+        seam.checksum = feed.checksum()
         yield seam
 
     def _guess(self, feed: BlockFeed) -> Position | None:
@@ -159,7 +181,7 @@ class Part:
         while True:
             bounds, leave, fault = [0], None, None
             try:
-                enough = max(batch_bytes(window, self.elastic), self._needed(window, 0, at))
+                enough = max(self.batch_bytes(window), self._needed(window, 0, at))
                 at = feed.inflate(at, self.stop, window, enough)
                 bounds += frame(window.data, 0, window.fill)
                 if at >= self.stop:
@@ -241,9 +263,9 @@ class Seams:
 
 
 def divide(
-    source: Source, chunk: Chunk, size: int, verify: bool = True
+    source: Source, chunk: Chunk, grain: Grain, verify: bool = True
 ) -> Iterator[Part | Finding]:
-    """Share a large chunk among parts of about `size` stored bytes."""
+    """Share a large chunk among parts."""
     if verify and chunk.layout.codec == "none":
         # With no blocks to vouch for them, its lengths are not followed until the whole is sound.
         try:
@@ -252,22 +274,19 @@ def divide(
         except DataError as error:
             yield error.to_finding().within(index.locate(source, chunk))
             return
-    window, entry = Window(), first_position(chunk)
+    window, first = Window(), first_position(chunk)
     try:
-        BlockFeed(source, chunk, 0, memoryview(b"")).inflate(entry.block, chunk.stop, window, 1)
+        BlockFeed(source, chunk).inflate(first.block, chunk.stop, window, 1)
     except DataError:
         window.fill = 0
     signature = bytes(window.data[: window.fill][U32.size : U32.size + _SIGNATURE_BYTES])
-    step = -(-chunk.size // -(-chunk.size // stored_limit(chunk.layout, size)))
-    step += -step % BLOCK_BYTES
-    for start in range(chunk.start, chunk.stop, step):
-        known = entry if start == chunk.start else None
-        yield Part(
-            source,
-            chunk,
-            start,
-            min(start + step, chunk.stop),
-            signature,
-            known,
-            size >= WINDOW_BYTES,
-        )
+    start = chunk.start
+    while start < chunk.stop:
+        # Long parts shrink towards the file's end, so that the workers finish together.
+        size = max(min(grain.part, ((source.size or 0) - start) // 16), grain.run)
+        left = chunk.stop - start
+        step = -(-left // -(-left // stored_limit(chunk.layout, size)))
+        stop = min(start + step + -step % BLOCK_BYTES, chunk.stop)
+        entry = first if start == chunk.start else None
+        yield Part(source, chunk, start, stop, signature, entry, grain.batch)
+        start = stop

@@ -5,8 +5,9 @@ A `Run` is a row of whole chunks. `storage.parts` shares one large chunk among w
 
 from array import array
 from bisect import bisect_right
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 from lodtool.errors import DataError, Finding, Location
 from lodtool.storage import index
@@ -18,6 +19,8 @@ from lodtool.wire.window import Window, thread_window
 
 # Records are handed on about this many inflated bytes at a time.
 WINDOW_BYTES = 4 << 20
+# Among this many records, the fixed cost of a NumPy call is small.
+_ENOUGH_RECORDS = 800
 
 
 @dataclass
@@ -68,10 +71,35 @@ def quirk_findings(quirks: set[str], where: Location) -> list[Finding]:
     return findings
 
 
-def batch_bytes(window: Window, elastic: bool) -> int:
-    """Each field costs a fixed time a batch, so an `elastic` batch grows with their number."""
-    fields = U32.unpack_from(window.data, U32.size)[0] if elastic and window.fill >= 8 else 0
+def fixed_batches(window: Window) -> int:
+    return WINDOW_BYTES
+
+
+def wide_batches(window: Window) -> int:
+    """Each field costs a fixed time a batch, so these grow with the first record's fields."""
+    fields = U32.unpack_from(window.data, U32.size)[0] if window.fill >= 2 * U32.size else 0
     return min(max(WINDOW_BYTES, fields * WINDOW_BYTES // 64), 5 * WINDOW_BYTES)
+
+
+def cached_batches(window: Window) -> int:
+    """For a job with little to do for a field, which gains more from finding it in the cache."""
+    record = U32.unpack_from(window.data)[0] if window.fill >= U32.size else 0
+    return min(max(record * _ENOUGH_RECORDS, WINDOW_BYTES // 4), wide_batches(window))
+
+
+class Grain(NamedTuple):
+    """How to divide the work."""
+
+    run: int
+    """Stored bytes in a run of chunks."""
+    part: int
+    """Stored bytes in a part of a larger chunk."""
+    batch: Callable[[Window], int]
+    """How full a window is to be, going by what it holds, before its records are handed on."""
+
+    @classmethod
+    def of(cls, size: int) -> "Grain":
+        return cls(size, size, wide_batches if size >= WINDOW_BYTES else fixed_batches)
 
 
 def read_stored(source: Source, start: int, stop: int) -> memoryview:
@@ -91,7 +119,7 @@ class Run:
     first: Chunk
     stop: int
     records: int
-    elastic: bool = field(default=False, kw_only=True)
+    batch_bytes: Callable[[Window], int] = field(default=fixed_batches, kw_only=True)
 
     @property
     def size(self) -> int:
@@ -114,10 +142,10 @@ class Run:
                 fault = error.to_finding().within(index.locate(self.source, chunk))
             if quirks:
                 yield from quirk_findings(quirks, index.locate(self.source, chunk))
-            full = window.fill >= WINDOW_BYTES and window.fill >= batch_bytes(window, self.elastic)
-            if fault or full or chunk.stop >= self.stop:
+            if fault or chunk.stop >= self.stop or window.fill >= self.batch_bytes(window):
                 if len(bounds) > 1:
-                    yield replace(place, count=len(bounds) - 1), Records(window.data, bounds)
+                    place.count = len(bounds) - 1
+                    yield place, Records(window.data, bounds)
                 if fault:
                     yield fault
                 place = None
@@ -134,9 +162,9 @@ def stored_limit(layout: Layout, size: int) -> int:
 
 
 def group(
-    source: Source, items: Iterable[Chunk | Finding], size: int
+    source: Source, items: Iterable[Chunk | Finding], grain: Grain
 ) -> Iterator[Run | Chunk | Finding]:
-    """Gather chunks into runs of about `size` stored bytes. A larger chunk comes out alone."""
+    """Gather chunks into runs of about `grain.run` stored bytes. A larger chunk comes out alone."""
     run, limit = None, 0
     for item in items:
         if run and isinstance(item, Chunk) and item.layout is run.first.layout:
@@ -148,9 +176,9 @@ def group(
             yield run
             run = None
         if isinstance(item, Chunk):
-            limit = item.offset + stored_limit(item.layout, size)
+            limit = item.offset + stored_limit(item.layout, grain.run)
             if item.stop <= limit or not item.records or not is_divisible(item):
-                run = Run(source, item, item.stop, item.records, elastic=size >= WINDOW_BYTES)
+                run = Run(source, item, item.stop, item.records, batch_bytes=grain.batch)
                 continue
         yield item
     if run:

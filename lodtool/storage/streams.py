@@ -61,7 +61,7 @@ class StreamScan:
         payload, window = BlockPayload(self.stop, self.size), thread_window("inflated")
         # A sound block may run past a stated size that is wrong, so all the file is on offer.
         whole_file = Chunk(0, self.size - HEADER_BYTES, 0, 0, FLUID_SNAPPY, 0, 0)
-        feed = BlockFeed(self.source, whole_file, 0, memoryview(b""))
+        feed = BlockFeed(self.source, whole_file)
         with suppress(DataError):
             while self.stop != stop and self.stop < self.size:
                 window.fill = 0

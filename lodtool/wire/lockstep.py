@@ -20,15 +20,17 @@ from lodtool.model.column import Column
 from lodtool.model.dtypes import DType
 from lodtool.model.ranges import gather, to_offsets, windows
 from lodtool.model.rules import Level
+from lodtool.model.schema import Schema
 from lodtool.wire import tensors
 from lodtool.wire.records import Records
+from lodtool.wire.stencils import stencil_for
 from lodtool.wire.tensors import DIM_TAG, DTYPE_TAG, SMALLEST_TENSOR, TensorLayout
 from lodtool.wire.window import SLACK
 
 # A round costs about as much as the plain parser on this many records.
 _FEWEST_LANES = 12
-# A level in each lane: where it starts and its size, or its bytes as one item a lane.
-_Offsets = tuple[Ints, Ints] | Array
+# A level in each lane: where it starts and its size, or the length of its one sequence.
+_Offsets = tuple[Ints, Ints] | Ints
 
 
 @dataclass
@@ -75,8 +77,9 @@ class _Field:
 def _to_level(data: Array, offsets: _Offsets) -> Level:
     if isinstance(offsets, tuple):
         return Level(gather(data, *offsets).view(np.int64), to_offsets(offsets[1] >> 3))
-    flat = offsets.reshape(-1).view(np.int64)
-    return Level(flat, np.arange(0, len(flat) + 1, offsets.itemsize >> 3))
+    flat = np.zeros(2 * len(offsets), np.int64)
+    flat[1::2] = offsets
+    return Level(flat, np.arange(0, len(flat) + 1, 2))
 
 
 class _Dropped(Exception):
@@ -89,7 +92,6 @@ class _Round:
     def __init__(self, data: Array, index: Ints, bounds: Ints) -> None:
         self.data = data
         self.pairs = windows(data, 16)
-        self.lines = windows(data, 64)
         self.index = index
         self.at = bounds[index] + 4
         self.stop = bounds[index + 1]
@@ -132,31 +134,40 @@ class _Round:
         return int(counts[0])
 
     def _read_field(self) -> _Field:
-        # Visiting each lane is the main cost, so take 8 words at once. The first ends in a version.
-        head = self.lines[self.at - 4].view(np.int64).reshape(-1, 8)
-        versions, counts = head[:, 0] >> 32, head[:, 1]
-        count = int(counts[0])
+        return self._stencilled_field() or self._any_field()
+
+    def _stencilled_field(self) -> _Field | None:
+        try:
+            example = tensors.parse_tensor(self.data.data, int(self.at[0]), int(self.stop[0]))
+        except DataError:
+            return None
+        stencil = stencil_for(example)
+        if stencil is None or (heights := stencil.match(self.data, self.at)) is None:
+            return None
+        starts, after = self.at + stencil.headers.itemsize, self.at + stencil.sizes.take(heights)
+        self._require(after <= self.stop, self.broken)
+        self.at = after
+        dims = np.empty((len(heights), stencil.type.rank), np.int64, order="F")
+        dims[:, 0], dims[:, 1:] = heights, stencil.row
+        levels: list[_Offsets] = [heights] * stencil.type.levels
+        return _Field(self.index, stencil.type.dtype, dims, levels, starts, after - starts)
+
+    def _any_field(self) -> _Field:
+        # The first word ends in the version.
+        versions, counts = self._words(self.at - 4)
+        versions, count = versions >> 32, int(counts[0])
         if not 0 <= count <= limits.MAX_LEVELS or np.count_nonzero(versions | (counts ^ count)):
             sound = (versions == 0) & (counts >= 0) & (counts <= limits.MAX_LEVELS)
             self._require(sound, self.broken)
             self._require(counts == count, self.waiting)
         at, levels = self.at + 12, list[_Offsets]()
-        held = 2  # Which word of `head` is at `at`; 0 once that is none, or not the same for all.
         for _ in range(count):
-            sizes = (head[:, held] if held else self._words(at)[0]).copy()
-            starts = at + 8
+            sizes, starts = self._words(at)[0].copy(), at + 8
             at = starts + sizes
-            words = int(sizes[0]) >> 3
-            if held and 0 < words <= 5 - held and not np.count_nonzero(sizes != 8 * words):
-                self._require(at <= self.stop, self.broken)
-                levels.append(head[:, held + 1 : held + 1 + words].view(f"V{8 * words}").copy())
-                held += 1 + words
-                continue
             # The mask passes only multiples of 8 below 2**32, which cannot overflow.
             self._require((sizes & ~0xFFFF_FFF8 == 0) & (at <= self.stop), self.broken)
             levels.append((starts, sizes))
-            held = 0
-        header, word = (head[:, held], head[:, held + 1]) if held else self._words(at)
+        header, word = self._words(at)
         at += 8
         desc_sizes = header >> 32
         starts = at + desc_sizes
@@ -243,12 +254,39 @@ def _decode_or_none(text: bytes) -> tensors.Desc | None:
     return desc if desc.nbytes < 1 << 32 else None
 
 
-def parse_records(records: Records) -> Parsed:
-    """Sort records into groups by schema, and name the ones that are not tensors."""
+def _as_arrays(records: Records) -> tuple[Array, Ints]:
     data = np.frombuffer(records.data, np.uint8)
     if len(data) < records.bounds[-1] + SLACK:
         data = np.concatenate([data, np.zeros(SLACK, np.uint8)])
-    bounds = np.frombuffer(struct.pack(f"{len(records) + 1}q", *records.bounds), np.int64)
+    return data, np.frombuffer(
+        struct.Struct(f"{len(records) + 1}q").pack(*records.bounds), np.int64
+    )
+
+
+def stencilled_schema(records: Records) -> Schema | None:
+    """The schema of records that all fit the first one's stencils, and so are valid."""
+    try:
+        examples = tensors.parse_record(records[0], 0, len(records[0]))
+    except DataError:
+        return None
+    stencils = [stencil for stencil in map(stencil_for, examples) if stencil]
+    if len(stencils) < len(examples):
+        return None
+    data, bounds = _as_arrays(records)
+    if np.count_nonzero(windows(data, 4)[4:][bounds[:-1]].view("<u4") != len(stencils)):
+        return None
+    at = bounds[:-1] + 8
+    for stencil in stencils:
+        # A lane that has run past its record's end cannot come back to it.
+        if at.max() > bounds[-1] or (heights := stencil.match(data, at)) is None:
+            return None
+        at += stencil.sizes.take(heights)
+    return None if np.count_nonzero(at != bounds[1:]) else tuple(one.type for one in stencils)
+
+
+def parse_records(records: Records) -> Parsed:
+    """Sort records into groups by schema, and name the ones that are not tensors."""
+    data, bounds = _as_arrays(records)
     pending = np.arange(len(records))
     found: list[tuple[Ints, list[_Field]]] = []
     broken = [pending[:0]]
