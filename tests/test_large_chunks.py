@@ -5,10 +5,13 @@ import pytest
 
 import lodtool
 from lodtool.formats.inputs import Inputs
+from lodtool.formats.recordio_out import RecordIOSink
 from lodtool.storage import parts, spans
+from lodtool.wire.chunks import Layout, encode_chunk
+from lodtool.wire.records import Records
 
 from . import reference
-from .support import sentences
+from .support import run, sentences
 
 SPAN = 40_000
 RNG = np.random.default_rng(0)
@@ -104,3 +107,22 @@ def test_a_large_chunk_is_copied_cut_and_checked(tmp_path):
     with pytest.raises(lodtool.DataError, match="checksum"):
         lodtool.split(path, tmp_path / "bad", parts=3)
     assert not (tmp_path / "bad").exists()
+
+
+@pytest.mark.parametrize("dialect", ["fluid", "elasticdl"])
+def test_compressing_never_seals_bytes_that_fail_their_checksum(dialect, tmp_path):
+    path = tmp_path / "a"
+    layout = Layout(dialect, "none")
+    path.write_bytes(data := encode_chunk(Records.join([blob(100_000)] * 60), layout))
+    lodtool.merge(path, tmp_path / "good", compression="snappy")
+    assert lodtool.diff(path, tmp_path / "good").equal
+
+    data[1000] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(lodtool.DataError, match="checksum"):
+        lodtool.merge(path, tmp_path / "bad", compression="snappy")
+    with pytest.raises(lodtool.DataError, match="checksum"):
+        lodtool.split(path, tmp_path / "bad", parts=3, compression="snappy")
+    assert not (tmp_path / "bad").exists()
+    piped = run("merge", path, "--compression", "snappy", "-o", "-", code=1)
+    assert piped.stdout == RecordIOSink.unfinished

@@ -12,7 +12,7 @@ from safetensors.numpy import load_file
 
 import lodtool
 from lodtool import DataError, LoDTensor, SelectedRows, UsageError, extras
-from lodtool.storage.sources import _FileHandle
+from lodtool.storage.sources import FileHandle
 from tests import reference
 from tests.support import CORPUS, case_id, cases, run
 
@@ -285,13 +285,13 @@ def test_a_missing_extra_gives_its_command(tmp_path, monkeypatch):
 
 def test_a_large_file_is_inspected_by_its_headers_and_streams(tmp_path, monkeypatch):
     path, read = lay(tmp_path, {"a.pdiparams": ones(*[1 << 18] * 32)}), []
-    original = _FileHandle.read_into
+    original = FileHandle.read_into
 
     def counting(self, offset, target):
         read.append(len(target))
         original(self, offset, target)
 
-    monkeypatch.setattr(_FileHandle, "read_into", counting)
+    monkeypatch.setattr(FileHandle, "read_into", counting)
     assert len(names(path)) == 32 and sum(read) < 1 << 18
     for name, options in [
         ("a.safetensors", {}),

@@ -18,7 +18,7 @@ from lodtool import DataError, LoDTensor, UsageError
 from lodtool.model.ranges import to_offsets
 from lodtool.ops import rebatch as rebatching
 from lodtool.ops import shuffle as shuffling
-from lodtool.storage import parcels
+from lodtool.storage import forks
 from lodtool.storage.piles import Piles, Strings, deal
 from tests import reference
 from tests.support import CORPUS, datasets, run, sentences
@@ -121,7 +121,7 @@ def test_rebatch_does_not_depend_on_the_workers(large, tmp_path, monkeypatch):
     lodtool.rebatch(path, tmp_path / "1", batch_size=100, jobs=1)
     lodtool.rebatch(path, tmp_path / "2", batch_size=100, jobs=2)
     # With no room in the shared memory, results take the pipe.
-    monkeypatch.setattr(parcels, "_PAGES_A_WORKER", 1)
+    monkeypatch.setattr(forks, "_SLOT_BYTES", 100_000)
     lodtool.rebatch(path, tmp_path / "3", batch_size=100, jobs=3)
     assert len({(tmp_path / name).read_bytes() for name in "123"}) == 1
     assert batches(tmp_path / "2") == cut(flat(before), [100] * 330)

@@ -17,7 +17,7 @@ from lodtool.formats.batch import Batch
 from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.variables import INT64, pieces
-from lodtool.formats.weights import Note, flatten, gather, is_model, keep_blocks, keyed
+from lodtool.formats.weights import Note, flatten, gather, keep_blocks, keyed
 from lodtool.model import dtypes
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
@@ -148,14 +148,14 @@ def _spool_dataset(results: Iterable[Done[list[Block]]], spool: _Spool) -> list[
 
 class ArraysSink(Sink[list[Block]]):
     options = ("keys",)
-    threads = True
+    bulky = True
     span = 2 * SMALL_SPAN
 
     @abstractmethod
     def write_arrays(self, arrays: list[Outgoing], out: Output) -> None: ...
 
     def _writes_model(self) -> bool:
-        return self.chosen.keys is not None or is_model(self.inputs)
+        return self.chosen.keys is not None or self.inputs.is_model
 
     def job(self) -> Callable[[Batch], list[Block]]:
         return keep_blocks if self._writes_model() else _valid_blocks

@@ -117,7 +117,7 @@ class _Starts:
 
 
 class TableReader(Reader):
-    threads = True
+    survives_fork = False
 
     def __init__(self, source: Source, format: str) -> None:
         super().__init__(source)

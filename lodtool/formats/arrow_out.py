@@ -166,7 +166,7 @@ def _text(text: bytes) -> pa.Array:
 class _TableSink(Sink[list[Part]]):
     options = ("rows",)
     unfinished = b"unfinished"
-    threads = True
+    bulky = True
     group_bytes: int
 
     def job(self) -> Callable[[Batch], list[Part]]:

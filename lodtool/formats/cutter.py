@@ -5,7 +5,9 @@ from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 
 from lodtool.errors import UsageError
-from lodtool.formats.recordio_out import to_chunks
+from lodtool.formats.inputs import Inputs
+from lodtool.formats.reader import EVERYTHING
+from lodtool.formats.recordio_out import stored_stream, to_chunks
 from lodtool.storage.stored import Stored
 from lodtool.wire import chunks
 from lodtool.wire.chunks import Layout
@@ -18,8 +20,16 @@ def cuts_inside(cuts: Sequence[int]) -> Callable[[int, int], bool]:
 
 
 class Cutter:
-    def __init__(self, stream: Iterator[Stored], layout: Layout) -> None:
-        self._stream = stream
+    """Without a `wanted` range, what it hands out is verified only once `has_more` is false."""
+
+    def __init__(
+        self,
+        inputs: Inputs,
+        layout: Layout,
+        is_cut: Callable[[int, int], bool],
+        wanted: range = EVERYTHING,
+    ) -> None:
+        self._stream = stored_stream(inputs, layout, is_cut, wanted, wanted == EVERYTHING)
         self._layout = layout
         self._queue: deque[Stored] = deque()
         self._open = Records(b"", [0])

@@ -16,7 +16,6 @@ from lodtool.formats.batch import Batch, Fields
 from lodtool.formats.discover import Discovery
 from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Failed, Reader, Span, run_span
 from lodtool.storage.outputs import Guard
-from lodtool.storage.sources import PipeSource
 from lodtool.storage.workers import Workers
 
 T = TypeVar("T")
@@ -77,7 +76,7 @@ class Inputs:
     def _choose_workers(self, stack: ExitStack, jobs: int | None, scheduler: Any) -> None:
         sources = [source for reader in self.readers for source in reader.sources]
         if scheduler is not None:
-            if piped := [source.name for source in sources if isinstance(source, PipeSource)]:
+            if piped := [source.name for source in sources if source.is_stream]:
                 raise UsageError(f"{piped[0]} is a stream, which a cluster's workers cannot reach")
             require("dask", "--scheduler")
             from lodtool.storage.cluster import Cluster
@@ -87,6 +86,7 @@ class Inputs:
         elif jobs is None and any(source.is_remote for source in sources):
             # Most of their time goes in waiting.
             self.workers = Workers(max(self.workers.jobs, 6))
+        self.workers.may_fork &= all(reader.survives_fork for reader in self.readers)
 
     def only(self, readers: list[Reader]) -> Self:
         """Some of the inputs, as a dataset that can be sent to a worker."""
@@ -112,6 +112,10 @@ class Inputs:
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state, _stack=ExitStack(), _running=WeakSet())
+
+    @property
+    def is_model(self) -> bool:
+        return all(reader.is_model for reader in self.readers)
 
     def guard(self) -> Guard:
         return Guard(source for reader in self.readers for source in reader.sources)
@@ -186,7 +190,6 @@ class Inputs:
         """
         run = partial(run_span, job, self.fields)
         owners: deque[Reader] = deque()
-        threads = threads or any(reader.threads for reader in self.readers)
         results = self.work(
             partial(_run_task, run), _tasks(plan, owners, self.workers.task_bytes), threads
         )
@@ -198,7 +201,7 @@ class Inputs:
                     yield reader, event
                 if not again:
                     reader.release(span)
-                done += 0 if getattr(span, "reread", False) else span.size
+                done += span.size
             self.progress(done, total)
 
     def map(
@@ -214,6 +217,27 @@ class Inputs:
         for reader, event in self.events(job, plan, threads=threads, again=again):
             if isinstance(event, Done):
                 yield event
+            else:
+                raise_error(reader, event)
+
+    def suits_threads(self, parses: bool) -> bool:
+        """Whether threads are the better workers for a job whose results are as large as the data.
+
+        They hand those over for nothing, so processes pay only where the GIL would bind.
+        """
+        ends = self.readers[0], self.readers[-1]
+        return not any(reader.holds_the_gil(parses) for reader in ends)
+
+    def hand_over(
+        self, job: Callable[[Batch], T], plan: Plan, parses: bool = True
+    ) -> Iterator[tuple[Reader, Done[T]]]:
+        """`map`, for a job whose results are as large as the data."""
+        # A model's variables are read after the job, so they stay in this process and in the spool.
+        lasting = any(reader.is_model for reader in self.readers)
+        threads = lasting or self.suits_threads(parses)
+        for reader, event in self.events(job, plan, threads=threads, again=lasting):
+            if isinstance(event, Done):
+                yield reader, event
             else:
                 raise_error(reader, event)
 

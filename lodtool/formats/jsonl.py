@@ -272,6 +272,9 @@ class JsonLinesReader(CountedReader):
             raise UsageError(f"--field names {unknown[0]}, but the fields are {', '.join(fields)}")
         return replace(form, specs={name: declared.get(name, FieldSpec()) for name in fields})
 
+    def holds_the_gil(self, parses: bool) -> bool:
+        return True
+
     def all_spans(self, size: int) -> Iterator[Lines]:
         self.prepare(Workers(1))
         assert self._form is not None

@@ -10,7 +10,7 @@ from lodtool.formats.batch import numbered
 from lodtool.formats.programs import Open, Program
 from lodtool.formats.variables import INT64, Model, ModelReader, Slot, Stretch, refuse_foreign
 from lodtool.storage import paths
-from lodtool.storage.sources import Handle, PipeSource, Source
+from lodtool.storage.sources import Handle, Source
 from lodtool.wire import variables
 from lodtool.wire.programs import Declared
 from lodtool.wire.variables import Kind, VariableLayout
@@ -178,7 +178,7 @@ class _Folder(Source):
 def open_file(open: Open, path: str, source: Source) -> ModelReader:
     """The reader of one parameter file, with the program that lies beside it."""
     combined = is_combined(source)
-    if isinstance(source, PipeSource):
+    if source.is_stream:
         return CombinedReader(source, []) if combined else VariablesReader({"f0": source}, None)
     folder, name = paths.split(path)
     if combined and (candidates := programs.of_stem(open, path)):

@@ -29,7 +29,7 @@ _NAMES_KEY = "StructuredToParameterName@@"
 class ModelSink(Sink[list[Block]]):
     """A format that holds one record of named variables."""
 
-    threads = True
+    bulky = True
 
     def job(self) -> Callable[[Batch], list[Block]]:
         return keep_blocks

@@ -126,8 +126,9 @@ class Reader(ABC):
     """One input."""
 
     format: str
-    threads = False
-    """Whether its spans must be read on threads, since its library does not survive a fork."""
+    is_model = False
+    """Whether it holds weights: named variables, which are read only when they are asked for."""
+    survives_fork = True
     keep: Sequence[str] | None = None
     """The only fields that will be used, for a format whose other fields may not be tensors."""
     temp_dir: str | None = None
@@ -148,6 +149,10 @@ class Reader(ABC):
     @abstractmethod
     def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
         """Plan the reading of the `wanted` records, about `size` stored bytes a span."""
+
+    def holds_the_gil(self, parses: bool) -> bool:
+        """Whether reading is mostly Python and short NumPy calls, rather than codecs and copies."""
+        return False
 
     def skim(self) -> Iterator[Span]:
         """`spans`, for a job that looks at headers and LoDs alone, and whose results are small."""

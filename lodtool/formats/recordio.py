@@ -4,6 +4,7 @@ import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
+from functools import cached_property
 from typing import Any
 
 from lodtool.errors import Finding
@@ -26,6 +27,8 @@ from lodtool.storage.spans import Grain, Place, Run
 from lodtool.storage.stored import Slice, SliceSum, SliceSums, Stored, StoredRun
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 
+# Stored bytes.
+_SMALL_RECORD = 2048
 _lock = threading.Lock()
 
 
@@ -47,9 +50,16 @@ class RecordIOReader(Reader):
 
     def layout(self) -> Layout | None:
         """How the first chunk is stored."""
+        return self._first_chunk.layout if self._first_chunk else None
+
+    @cached_property
+    def _first_chunk(self) -> Chunk | None:
         with self.source.open() as handle:
-            chunk = index.ChunkSearch(self.source, handle).header(0)
-        return chunk.layout if chunk else None
+            return index.ChunkSearch(self.source, handle).header(0)
+
+    def holds_the_gil(self, parses: bool) -> bool:
+        chunk = self._first_chunk
+        return parses and chunk is not None and chunk.size < chunk.records * _SMALL_RECORD
 
     def count(self, release: bool = False) -> int:
         if self._chunks is not None:
@@ -107,9 +117,9 @@ class RecordIOReader(Reader):
             yield from self._decoding(item, grain)
 
     def _decoding(
-        self, item: Run | Chunk | Finding, grain: Grain, verify: bool = True
+        self, item: Run | Chunk | Finding, grain: Grain, tentative: bool = False
     ) -> Iterator[Span]:
-        pieces = divide(self.source, item, grain, verify) if isinstance(item, Chunk) else [item]
+        pieces = divide(self.source, item, grain, tentative) if isinstance(item, Chunk) else [item]
         for piece in pieces:
             seams = self._seams
             if (
@@ -127,12 +137,14 @@ class RecordIOReader(Reader):
         layout: Layout | None,
         is_cut: Callable[[Chunk], bool],
         wanted: range = EVERYTHING,
+        tentative: bool = False,
     ) -> Iterator[Span]:
         """Plan a copy into `layout`, or with None a check of the chunks' checksums alone.
 
         Chunks in another layout are decoded for the job. A large chunk that `is_cut` comes out as
         small ones, so that the caller can hold the one that it has to cut. Spans that come
         before the `wanted` records are not read, and come out as their record count alone.
+        A `tentative` copy is one that a fault takes back.
         """
         keep, grain = layout is not None, Grain.of(size)
         for item in spans.group(self.source, self.walk(), grain):
@@ -145,13 +157,7 @@ class RecordIOReader(Reader):
             if item.records and chunk.first_record + item.records <= wanted.start:
                 yield Ready([Stored(b"", item.records)])
             elif layout not in (None, chunk.layout):
-                # Having the workers verify it keeps them busier than if the planner did.
-                by_workers = isinstance(item, Chunk) and chunk.layout.codec == "none"
-                if by_workers:
-                    yield from stored.slices(
-                        self.source, chunk, LARGE_SPAN, keep=False, reread=True
-                    )
-                yield from self._decoding(item, grain, verify=not by_workers)
+                yield from self._decoding(item, grain, tentative)
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)
             elif is_cut(chunk):

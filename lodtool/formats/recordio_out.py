@@ -35,7 +35,7 @@ def encode_batch(layout: Layout, batch: Batch) -> list[Stored]:
 class RecordIOSink(Sink[list[Stored]]):
     options = ("dialect", "compression")
     unfinished = MAGIC + b"fail"
-    threads = True
+    bulky = True
 
     def job(self) -> Callable[[Batch], list[Stored]]:
         chosen = self.chosen
@@ -52,11 +52,14 @@ def stored_stream(
     layout: Layout,
     is_cut: Callable[[int, int], bool] | None = None,
     wanted: range = EVERYTHING,
+    tentative: bool = False,
 ) -> Iterator[Stored]:
     """All the records as verified chunks in `layout`.
 
     A large chunk comes in slices, unless `is_cut` says of its first record's number in the whole
-    dataset and its record count that the caller needs it as small, whole chunks.
+    dataset and its record count that the caller needs it as small, whole chunks. Unless the
+    caller's output is `tentative`, so that an error takes it back, no record is encoded before a
+    checksum has vouched for it.
     """
 
     is_recordio = [isinstance(reader, RecordIOReader) for reader in inputs.readers]
@@ -71,14 +74,16 @@ def stored_stream(
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
-                yield from ((reader, s) for s in reader.copy_spans(SMALL_SPAN, layout, cut, own))
+                spans = reader.copy_spans(SMALL_SPAN, layout, cut, own, tentative)
+                yield from ((reader, span) for span in spans)
                 before += reader.stated_records
             else:
                 # Only a later RecordIO input needs to know where it starts.
                 before += reader.count() if is_cut and any(is_recordio[number:]) else 0
                 yield from ((reader, span) for span in reader.spans(SMALL_SPAN))
 
-    threads = all(is_recordio)
+    ends = (reader for reader in inputs.readers[:1] if isinstance(reader, RecordIOReader))
+    threads = inputs.suits_threads(parses=any(reader.layout() != layout for reader in ends))
     for reader, event in inputs.events(partial(encode_batch, layout), plan(), threads=threads):
         if isinstance(event, Stored):
             yield event

@@ -8,7 +8,7 @@ CPU reads them as it always does. So every finding and every error is the CPU's 
 from abc import ABC, abstractmethod
 from bisect import bisect_left, bisect_right
 from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import partial
@@ -35,7 +35,6 @@ from lodtool.model.schema import Schema
 from lodtool.storage import spans
 from lodtool.storage.parts import Part
 from lodtool.storage.spans import Place, Run
-from lodtool.storage.workers import Result, Task, Workers
 from lodtool.wire.chunks import Chunk
 from lodtool.wire.records import U32, Records
 from lodtool.wire.tensors import parse_record
@@ -61,15 +60,6 @@ class _Clean(Run):
 
     def read(self) -> Iterator[Batch]:  # type: ignore[override]
         return (make() for make in self.batches)
-
-
-class _Threads(Workers):
-    """A process that has started CUDA must not fork."""
-
-    def map(
-        self, function: Callable[[Task], Result], tasks: Iterable[Task], threads: bool = True
-    ) -> Generator[tuple[Task, Result], None, None]:
-        return super().map(function, tasks, threads=True)
 
 
 class _Framed(NamedTuple):
@@ -102,7 +92,7 @@ class Screen(ABC):
 
     def plan(self, inputs: Inputs, plan: Plan) -> Plan:
         """The same plan, less the work that the device does as this is iterated."""
-        inputs.workers = _Threads(inputs.workers.jobs)
+        inputs.workers.may_fork = False  # CUDA does not survive it.
         return self._screened(inputs, plan)
 
     def _screened(self, inputs: Inputs, plan: Plan) -> Plan:

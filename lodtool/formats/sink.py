@@ -35,8 +35,8 @@ class Sink(ABC, Generic[T]):
     text = False
     unfinished = b""
     """What to end a pipe with after a failure, so that its reader fails too."""
-    threads = False
-    """Whether the job is better run on threads than on processes."""
+    bulky = False
+    """Whether the job does little but hand the data on, so that `Inputs.hand_over` suits it."""
     span = SMALL_SPAN
 
     def __init__(self, inputs: Inputs, chosen: SinkOptions) -> None:

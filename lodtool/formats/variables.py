@@ -144,6 +144,8 @@ class _Whole:
 class ModelReader(Reader):
     """An input that is one record of named variables."""
 
+    is_model = True
+
     @abstractmethod
     def _parse(self) -> Model:
         """Read the headers. This waits for the first use, so that `validate` can report a fault."""

@@ -30,10 +30,6 @@ class Weight:
         return DataError(message, location=self.where)
 
 
-def is_model(inputs: Inputs) -> bool:
-    return all(isinstance(reader, ModelReader) for reader in inputs.readers)
-
-
 def tell_notes(inputs: Inputs) -> None:
     """Pass on what the readers have to say about their names."""
     for reader in inputs.readers:

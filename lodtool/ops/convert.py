@@ -14,7 +14,6 @@ from lodtool.formats.reader import Done, Reader
 from lodtool.formats.sink import TARGETS, SinkOptions
 from lodtool.model import casts
 from lodtool.model.dtypes import DType
-from lodtool.ops.handover import hand_over
 from lodtool.ops.merge import Copied
 from lodtool.ops.transform import Transform
 from lodtool.storage import paths as names
@@ -59,10 +58,12 @@ class _Recipe:
                 plan = Decoder(gpu, "records" if as_is else "columns", self.changes).plan(
                     inputs, plan
                 )
-            results = inputs.map(job, plan)
-            if sink.threads and not gpu:
+            results: Iterator[Done[Any]]
+            if sink.bulky:
                 parses = self.to != "recordio" or bool(self.changes or inputs.fields.keep)
-                results = (done for _, done in hand_over(inputs, job, plan, parses))
+                results = (done for _, done in inputs.hand_over(job, plan, parses))
+            else:
+                results = inputs.map(job, plan)
             sink.write(counted(results), out)
         return Copied(total, out.size)
 
@@ -132,7 +133,7 @@ def convert(
         else:
             inputs.guard().check(output, force)
             tasks = [(inputs.only(inputs.readers), names.anchor(output))]
-        return _run_all(inputs, recipe, tasks, threads=sink_type.threads)
+        return _run_all(inputs, recipe, tasks, threads=sink_type.bulky)
 
 
 def _folder_tasks(
@@ -165,7 +166,6 @@ def _run_all(inputs: Inputs, recipe: _Recipe, tasks: list[Task], threads: bool) 
         size = sizes[path]
         is_small = size is not None and size <= _SMALL_INPUT and recipe.device == "cpu"
         (small if is_small or not inputs.workers.is_local else large).append((part, path))
-        threads |= any(reader.threads for reader in part.readers)
 
     def results() -> Iterator[tuple[Task, Copied]]:
         yield from inputs.work(recipe.run_task, small, threads)

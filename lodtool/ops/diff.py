@@ -20,7 +20,6 @@ from lodtool.formats.reader import LARGE_SPAN, Reader, Ready
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import same_bytes
 from lodtool.ops.compare import Found, Rules, compare_batches, compare_blocks
-from lodtool.ops.handover import hand_over, holds_model
 from lodtool.ops.regroup import Samples, read_samples
 from lodtool.storage.spans import Place
 from lodtool.wire.records import Records
@@ -132,9 +131,9 @@ def _line_up(inputs: Inputs, a: _Side, b: _Side, by: str) -> Iterator[Task]:
     for reader in inputs.readers:
         reader.prepare(inputs.workers)
     first = 0
-    model = any(holds_model([reader]) for reader in inputs.readers)
+    model = any(reader.is_model for reader in inputs.readers)
     job = _keep_samples if by == "samples" else partial(_keep_records, model)
-    for reader, done in hand_over(inputs, job, _plan(a, b), parses=by == "samples"):
+    for reader, done in inputs.hand_over(job, _plan(a, b), parses=by == "samples"):
         side, other = (a, b) if reader in a.readers else (b, a)
         side.ended = done.place == _END
         for piece in done.value:
@@ -196,7 +195,7 @@ def diff(
     # As one `Inputs`, the two share the workers and the progress bar.
     with Inputs([*first, *second], find, fields=fields, **settings) as inputs:
         inputs.fields = _Naming(*inputs.fields)
-        result.model = holds_model(inputs.readers)
+        result.model = inputs.is_model
         rules = Rules(atol, rtol, ignore_dtype, limit, result.model)
         tasks = _line_up(inputs, sides[0], sides[1], by)
         said: set[tuple[str | None, str]] = set()

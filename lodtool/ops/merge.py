@@ -54,7 +54,7 @@ def merge(
 
                 stream = merge_within(inputs, layout)
             else:
-                stream = stored_stream(inputs, layout)
+                stream = stored_stream(inputs, layout, tentative=out.restartable)
             for piece in stream:
                 out.write(piece.data)
                 records += piece.records
@@ -82,8 +82,8 @@ def _first_schemas(inputs: Inputs) -> Iterator[tuple[str, dict[str, FieldType] |
     for reader in readers:
         reader.prepare(inputs.workers)
     groups = (readers[at : at + _HEADS_A_TASK] for at in range(0, len(readers), _HEADS_A_TASK))
-    # A pipe or a table can be read further only by the process that opened it.
-    threads = any(reader.threads or reader.source.size is None for reader in readers)
+    # A pipe can be read further only by the process that opened it.
+    threads = any(reader.source.size is None for reader in readers)
     for _, heads in inputs.work(_read_heads, groups, threads):
         yield from heads
 

@@ -12,7 +12,7 @@ from lodtool.formats.batch import Batch, RecordBatch
 from lodtool.formats.cutter import Cutter
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import LARGE_SPAN
-from lodtool.formats.recordio_out import stored_stream, to_chunks
+from lodtool.formats.recordio_out import to_chunks
 from lodtool.model.arrays import Ints
 from lodtool.model.column import Block, Column
 from lodtool.model.ranges import to_offsets
@@ -107,7 +107,7 @@ def split_by_ratio(
     def is_cut(first: int, count: int) -> bool:
         return any((first, 0) < cut < (first + count, 0) for cut in cuts)
 
-    cutter = Cutter(stored_stream(inputs, layout, is_cut), layout)
+    cutter = Cutter(inputs, layout, is_cut)
     held = b""
 
     def part(start: tuple[int, int], stop: tuple[int, int]) -> Iterator[Stored]:

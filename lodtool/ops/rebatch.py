@@ -18,7 +18,6 @@ from lodtool.formats.reader import LARGE_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
 from lodtool.model.arrays import Ints
 from lodtool.model.ranges import to_offsets
-from lodtool.ops.handover import hand_over
 from lodtool.ops.regroup import TASK_RECORDS, Samples, read_samples, write_chunks
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import Layout
@@ -165,7 +164,7 @@ class _Batcher:
 
 def _tasks(inputs: Inputs, job: _Filter, batcher: _Batcher, drop_last: bool) -> Iterator[_Task]:
     kind, result = None, batcher.result
-    for _, done in hand_over(inputs, job, inputs.plan(LARGE_SPAN)):
+    for _, done in inputs.hand_over(job, inputs.plan(LARGE_SPAN)):
         for kept in done.value:
             kind = kind or kept.samples.kind
             kind.require(kept.samples.kind, done.place.resolve(Location(record=kept.record)))

@@ -22,7 +22,6 @@ from lodtool.formats.reader import SMALL_SPAN
 from lodtool.formats.recordio_out import open_recordio, output_layout, to_chunks
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.ranges import copy_ranges, to_offsets
-from lodtool.ops.handover import hand_over
 from lodtool.ops.regroup import TASK_RECORDS, Kind, Samples, write_chunks
 from lodtool.sizes import parse_size
 from lodtool.storage.paths import blaming
@@ -175,7 +174,7 @@ class _Shuffle:
         # NumPy promises to keep a bit generator's stream, but not that of a Generator's methods.
         random = np.random.PCG64(seed)
         job = _read_samples if by == "samples" else _read_records
-        for _, done in hand_over(self.inputs, job, self.inputs.plan(SMALL_SPAN), by == "samples"):
+        for _, done in self.inputs.hand_over(job, self.inputs.plan(SMALL_SPAN), by == "samples"):
             for record, kind, counts, items in done.value:
                 self.kind = self.kind or kind
                 if self.kind and kind:

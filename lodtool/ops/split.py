@@ -16,7 +16,7 @@ from lodtool.formats.cutter import Cutter, cuts_inside
 from lodtool.formats.discover import SHARD_NAME
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import EVERYTHING
-from lodtool.formats.recordio_out import output_layout, stored_stream
+from lodtool.formats.recordio_out import output_layout
 from lodtool.sizes import parse_size
 from lodtool.storage.outputs import Output, open_file
 from lodtool.storage.paths import join, localise
@@ -99,7 +99,7 @@ class _Way:
             _split_within(inputs, self.layout, sets[0], self.parts)
         elif self.parts:
             cuts = self._cuts(inputs.count())
-            cutter = Cutter(stored_stream(inputs, self.layout, cuts_inside(cuts)), self.layout)
+            cutter = Cutter(inputs, self.layout, cuts_inside(cuts))
             for start, stop in pairwise(cuts):
                 _write_shard(sets[0].add(), cutter.take(stop - start))
             cutter.finish()
@@ -111,7 +111,7 @@ class _Way:
         """One pass, with no count, so that a pipe need not be kept."""
         records = self.records
         is_cut = cuts_inside(EVERYTHING[::records]) if records else lambda first, count: True
-        cutter = Cutter(stored_stream(inputs, self.layout, is_cut), self.layout)
+        cutter = Cutter(inputs, self.layout, is_cut)
         if not cutter.has_more():
             raise _no_records()
         while cutter.has_more():
@@ -157,7 +157,7 @@ class _Way:
         inputs, wanted, path = task
         with inputs:
             is_cut = cuts_inside([wanted.start, wanted.stop])
-            cutter = Cutter(stored_stream(inputs, self.layout, is_cut, wanted), self.layout)
+            cutter = Cutter(inputs, self.layout, is_cut, wanted)
             deque(cutter.take(wanted.start), maxlen=0)
             _write_shard(open_file(path, force=True), cutter.take(len(wanted)))
 

@@ -18,7 +18,6 @@ from lodtool.formats.reader import LARGE_SPAN
 from lodtool.model.column import Block, Column
 from lodtool.model.schema import FieldType
 from lodtool.model.summaries import Lengths, Values, computable, tally
-from lodtool.ops.handover import holds_model
 from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.
 
 # With more distinct values than this, a field is taken for ids, unless it is named as the label.
@@ -235,7 +234,7 @@ def stats(
         ExitStack() as stack,
     ):
         out = None if plot is None else stack.enter_context(inputs.guard().open(plot, force))
-        total = Stats(model=holds_model(inputs.readers))
+        total = Stats(model=inputs.is_model)
         job = partial(summarise, label, total.model)
         for done in inputs.map(job, inputs.plan(LARGE_SPAN, records)):
             total.merge(done.value, label)

@@ -1,12 +1,12 @@
-"""Forked workers, each with pipes of its own.
+"""Forked workers, each with pipes and shared memory of its own.
 
 The standard library's pools share one result pipe, and wait for ever if a worker is killed while it
 writes to it. Here that is the end of a pipe, which is seen at once. They also take longer to import
 and start than some commands take to run.
 """
 
-import fcntl
 import gc
+import mmap
 import os
 import pickle
 import select
@@ -17,26 +17,29 @@ from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
 from io import FileIO
+from itertools import cycle
 from queue import SimpleQueue
 from typing import Any, NoReturn
 
 from lodtool.errors import LodError, UsageError
+from lodtool.storage.paths import widen_pipe
 
 _LENGTH = struct.Struct("<Q")
 _STOPPERS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 # One task in hand and one waiting, so that a worker is never idle.
 _TASKS_A_WORKER = 2
+# Each of those has a slot of shared memory for its result, since a pipe costs several times a plain
+# copy. Only the pages that get used take memory. A larger result takes the pipe.
+_SLOT_BYTES = 64 << 20
 
 
 def _pipe() -> tuple[FileIO, FileIO]:
     reading, writing = os.pipe()
-    with suppress(OSError):
-        fcntl.fcntl(writing, fcntl.F_SETPIPE_SZ, 1 << 20)
+    widen_pipe(writing)
     return FileIO(reading, "rb"), FileIO(writing, "wb")
 
 
-def _send(pipe: FileIO, value: object) -> None:
-    data = pickle.dumps(value, pickle.HIGHEST_PROTOCOL)
+def _send(pipe: FileIO, data: bytes) -> None:
     for piece in (memoryview(_LENGTH.pack(len(data))), memoryview(data)):
         while len(piece):
             piece = piece[pipe.write(piece) :]
@@ -55,7 +58,18 @@ def _receive(pipe: FileIO) -> bytearray:
     return read(_LENGTH.unpack(read(_LENGTH.size))[0])
 
 
-def _serve(tasks: FileIO, results: FileIO) -> NoReturn:
+def _answer(pipe: FileIO, slot: mmap.mmap, value: object) -> None:
+    """An empty message stands for the slot."""
+    slot.seek(0)
+    try:
+        pickle.dump(value, slot, pickle.HIGHEST_PROTOCOL)
+    except ValueError:
+        _send(pipe, pickle.dumps(value, pickle.HIGHEST_PROTOCOL))
+    else:
+        _send(pipe, b"")
+
+
+def _serve(tasks: FileIO, results: FileIO, slots: Iterator[mmap.mmap]) -> NoReturn:
     def stop(number: int, frame: object) -> NoReturn:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         raise SystemExit  # So that a task's temporary files are removed on the way out.
@@ -76,16 +90,16 @@ def _serve(tasks: FileIO, results: FileIO) -> NoReturn:
         # Tasks build millions of short-lived containers, and almost no cycles.
         gc.freeze()
         gc.set_threshold(1_000_000)
-        while True:
+        for slot in slots:
             try:
                 function, task = pickle.loads(inbox.get())
-                _send(results, (function(task), None))
+                _answer(results, slot, (function(task), None))
             except Exception as error:
                 if not isinstance(error, LodError):
                     import traceback
 
                     error.add_note(traceback.format_exc())
-                _send(results, (None, error))
+                _answer(results, slot, (None, error))
     finally:
         os._exit(0)
 
@@ -94,6 +108,7 @@ class _Worker:
     def __init__(self, siblings: list["_Worker"]) -> None:
         (theirs, self.tasks), (self.results, answers) = _pipe(), _pipe()
         self.owed: deque[int] = deque()
+        self.slots = cycle([mmap.mmap(-1, _SLOT_BYTES) for _ in range(_TASKS_A_WORKER)])
         mask = signal.pthread_sigmask(signal.SIG_BLOCK, _STOPPERS)
         try:
             self.pid = os.fork()
@@ -101,7 +116,7 @@ class _Worker:
                 for worker in (self, *siblings):
                     worker.tasks.close()
                     worker.results.close()
-                _serve(theirs, answers)
+                _serve(theirs, answers, self.slots)
             siblings.append(self)
         finally:
             theirs.close()
@@ -115,7 +130,7 @@ def forked_map(
     """Yield each task and its result in order, with at most `depth` of them unclaimed."""
     workers: list[_Worker] = []
     pending: deque[Any] = deque()
-    done: dict[int, bytearray] = {}
+    done: dict[int, tuple[Any, Exception | None]] = {}
     sent, more, owner = 0, True, os.getpid()
     try:
         poller, by_pipe = select.poll(), {}
@@ -128,19 +143,21 @@ def forked_map(
             has_room = more and len(pending) < depth and len(idlest.owed) < _TASKS_A_WORKER
             is_ready = sent - len(pending) in done
             for pipe, _ in poller.poll(0 if has_room or is_ready else None):
-                answer = _or_died(_receive, by_pipe[pipe].results)
-                done[by_pipe[pipe].owed.popleft()] = answer
+                worker = by_pipe[pipe]
+                message, slot = _or_died(_receive, worker.results), next(worker.slots)
+                done[worker.owed.popleft()] = pickle.loads(message or slot)
             if has_room and not (is_ready and idlest.owed):
                 try:
                     pending.append(next(tasks))
                 except StopIteration:
                     more = False
                     continue
-                _or_died(_send, idlest.tasks, (function, pending[-1]))
+                message = pickle.dumps((function, pending[-1]), pickle.HIGHEST_PROTOCOL)
+                _or_died(_send, idlest.tasks, message)
                 idlest.owed.append(sent)
                 sent += 1
             elif is_ready:
-                result, error = pickle.loads(done.pop(sent - len(pending)))
+                result, error = done.pop(sent - len(pending))
                 if error:
                     raise error
                 yield pending.popleft(), result

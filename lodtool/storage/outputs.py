@@ -139,6 +139,7 @@ class PipeOutput(_Streamed):
             if name == "-":
                 sys.stdout.flush()
             self.file = open(1 if name == "-" else name, "wb", closefd=name != "-")  # noqa: SIM115
+        paths.widen_pipe(self.file.fileno())
         self.unfinished = b"" if self.file.isatty() else unfinished
         if self.file.isatty() and not text:
             raise UsageError("binary data is not sent to a terminal: use -o FILE, or a pipe")

@@ -83,12 +83,10 @@ class BlockFeed:
         self.stored = read_stored(self.source, at, min(at + size, self.chunk.stop))
         if at <= unsummed.start:
             fresh = self.stored[unsummed.start - at : unsummed.stop - at]
-            self._unsummed = unsummed[len(fresh) :]
-            if self.chunk.layout.codec != "none":
-                self._checksum = crc32(fresh, self._checksum)
+            self._checksum, self._unsummed = crc32(fresh, self._checksum), unsummed[len(fresh) :]
 
     def checksum(self) -> int:
-        """Of the `wanted` bytes. An uncompressed chunk has been verified before, and gives 0."""
+        """Of the `wanted` bytes."""
         while self._unsummed:
             self.load(self._unsummed.start)
         return self._checksum
@@ -228,6 +226,11 @@ class Part:
         return Position(at) if needed == window.fill else Position(block, needed - size)
 
 
+def _adds_up(chunk: Chunk) -> bool:
+    """Whether the chunk's checksum follows from those of its parts."""
+    return len(chunks.checksums(chunk.layout.dialect)) == 1
+
+
 class Seams:
     """Joins the parts of one chunk, in order, and judges the chunk at its end."""
 
@@ -255,7 +258,7 @@ class Seams:
             return None
         if fault and fault.rule == "framing":
             fault = framing_fault(chunk.records, self.records, overrun=True)
-        if chunk.layout.codec != "none" and self._checksum != chunk.checksum:
+        if _adds_up(chunk) and self._checksum != chunk.checksum:
             fault = chunks.checksum_fault(chunk, self._checksum, fault.message if fault else "")
         elif not fault and self.records != chunk.records:
             fault = framing_fault(chunk.records, self.records, overrun=False)
@@ -263,11 +266,14 @@ class Seams:
 
 
 def divide(
-    source: Source, chunk: Chunk, grain: Grain, verify: bool = True
+    source: Source, chunk: Chunk, grain: Grain, tentative: bool = False
 ) -> Iterator[Part | Finding]:
-    """Share a large chunk among parts."""
-    if verify and chunk.layout.codec == "none":
-        # With no blocks to vouch for them, its lengths are not followed until the whole is sound.
+    """Share a large chunk among parts.
+
+    An uncompressed one has no blocks to vouch for its records, so it is verified first. That pass
+    is saved if all that is made of the records is `tentative`: dropped after a later fault.
+    """
+    if chunk.layout.codec == "none" and not (tentative and _adds_up(chunk)):
         try:
             with source.open() as handle:
                 index.verify_chunk(handle, chunk)

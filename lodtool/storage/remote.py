@@ -15,7 +15,8 @@ from typing import Any, NamedTuple
 from lodtool.errors import UsageError
 from lodtool.storage import paths
 from lodtool.storage.outputs import Data, Output, exists, temporary_name
-from lodtool.storage.sources import Handle, PipeSource, Source, changed
+from lodtool.storage.pipes import PipeSource
+from lodtool.storage.sources import Handle, Source, changed
 from lodtool.storage.store import Store
 
 _SMALLEST = 1 << 16

@@ -4,10 +4,9 @@ import errno
 import io
 import os
 import stat
-import tempfile
 from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
-from typing import IO, Any, Self
+from typing import Any, Self
 
 from lodtool.errors import UsageError
 from lodtool.storage import paths
@@ -40,6 +39,7 @@ class Source(ABC):
     """Reading through this many bytes is as cheap as starting a new read."""
 
     is_remote = False
+    is_stream = False
 
     @abstractmethod
     def open(self) -> AbstractContextManager[Handle]: ...
@@ -102,7 +102,7 @@ class SourceFile(io.RawIOBase):
         return count
 
 
-class _FileHandle(Handle):
+class FileHandle(Handle):
     def __init__(self, path: str, name: str) -> None:
         self.name = name
         with blaming(name, "read it"):
@@ -139,8 +139,8 @@ class FileSource(Source):
         self.size = status.st_size
         self.inode = status.st_ino
 
-    def open(self) -> _FileHandle:
-        handle = _FileHandle(self.path, self.name)
+    def open(self) -> FileHandle:
+        handle = FileHandle(self.path, self.name)
         if os.fstat(handle.file.fileno()).st_ino != self.inode:
             handle.file.close()
             raise changed(self.name)
@@ -161,66 +161,6 @@ class MemorySource(Source, Handle):
         target[:] = self.data[offset : offset + len(target)]
 
 
-class PipeSource(Source, Handle):
-    """A stream, pulled into temporary segment files only as far as someone has asked.
-
-    Workers read the segments, and `release` deletes them, so one pass over a pipe of any length
-    needs only the space of the chunks in hand.
-    """
-
-    SEGMENT_BYTES = 16 << 20
-
-    def __init__(self, name: str, stream: IO[bytes], temp_dir: str | None) -> None:
-        self.name = self.path = name
-        self.size = None
-        self._stream = stream
-        self._pulled = 0
-        self._released = 0
-        with blaming(temp_dir or tempfile.gettempdir(), "make a temporary folder"):
-            self._temporary = tempfile.TemporaryDirectory(prefix=".lodtool-", dir=temp_dir)
-        self._folder = os.path.abspath(self._temporary.name)
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_stream": None, "_temporary": None, "size": self._pulled}
-
-    def _segment(self, offset: int) -> str:
-        return os.path.join(self._folder, str(offset // self.SEGMENT_BYTES))
-
-    def reach(self, offset: int) -> int:
-        while self.size is None and self._pulled < offset:
-            room = self.SEGMENT_BYTES - self._pulled % self.SEGMENT_BYTES
-            with blaming(self.name, "read it"):
-                data = self._stream.read(min(room, max(offset - self._pulled, 1 << 16), 1 << 20))
-            if not data:
-                self.size = self._pulled
-                break
-            segment = self._segment(self._pulled)
-            with blaming(segment, "spool the input (see --temp-dir)"), open(segment, "ab") as file:
-                file.write(data)
-            self._pulled += len(data)
-        return min(offset, self._pulled)
-
-    def open(self) -> AbstractContextManager[Handle]:
-        return nullcontext(self)
-
-    def read_into(self, offset: int, target: memoryview) -> None:
-        while len(target):
-            within = offset % self.SEGMENT_BYTES
-            count = min(len(target), self.SEGMENT_BYTES - within)
-            with _FileHandle(self._segment(offset), self.name) as segment:
-                segment.read_into(within, target[:count])
-            offset, target = offset + count, target[count:]
-
-    def release(self, offset: int) -> None:
-        while self._released + self.SEGMENT_BYTES <= offset:
-            os.unlink(self._segment(self._released))
-            self._released += self.SEGMENT_BYTES
-
-    def close(self) -> None:
-        self._stream.close()
-        self._temporary.cleanup()
-
-
 STDIN = "<stdin>"
 
 
@@ -231,12 +171,13 @@ def open_source(path: str, temp_dir: str | None = None) -> Source:
         from lodtool.storage.remote import open_remote
 
         return open_remote(path, temp_dir)
-    if path == "-":
-        if os.isatty(0):
-            raise UsageError("standard input is a terminal: name a file, or pipe the data in")
-        return PipeSource(STDIN, open(0, "rb", closefd=False), temp_dir)
+    if path == "-" and os.isatty(0):
+        raise UsageError("standard input is a terminal: name a file, or pipe the data in")
     with blaming(path, "read it"):
-        status = os.stat(path)
-        if stat.S_ISREG(status.st_mode):
+        if path != "-" and stat.S_ISREG((status := os.stat(path)).st_mode):
             return FileSource(path, status)
-        return PipeSource(path, open(path, "rb"), temp_dir)
+        from lodtool.storage.pipes import PipeSource
+
+        stream = open(0 if path == "-" else path, "rb", closefd=path != "-")  # noqa: SIM115
+        paths.widen_pipe(stream.fileno())
+        return PipeSource(STDIN if path == "-" else path, stream, temp_dir)

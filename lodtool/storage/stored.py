@@ -77,8 +77,6 @@ class Slice:
     start: int
     stop: int
     keep: bool
-    reread: bool = False
-    """Whether later spans cover the same bytes, and count as the progress."""
 
     @property
     def size(self) -> int:
@@ -91,11 +89,9 @@ class Slice:
             yield Stored(data, self.chunk.records if self.stop == self.chunk.stop else 0)
 
 
-def slices(
-    source: Source, chunk: Chunk, size: int, keep: bool, reread: bool = False
-) -> Iterator[Slice]:
+def slices(source: Source, chunk: Chunk, size: int, keep: bool) -> Iterator[Slice]:
     for start in range(chunk.offset, chunk.stop, size):
-        yield Slice(source, chunk, start, min(start + size, chunk.stop), keep, reread)
+        yield Slice(source, chunk, start, min(start + size, chunk.stop), keep)
 
 
 class SliceSums:

@@ -26,6 +26,8 @@ def usable_cores() -> int:
 
 class Workers:
     is_local = True
+    # Spawned workers would each import NumPy, and run the caller's script again.
+    may_fork = sys.platform == "linux"
     task_bytes = 1 << 19
     """Spans are put together until a task has this many stored bytes."""
 
@@ -49,8 +51,7 @@ class Workers:
         if jobs < 2:
             yield from ((task, function(task)) for task in tasks)
             return
-        # Spawned workers would each import NumPy, and run the caller's script again.
-        if not threads and sys.platform == "linux" and threading.active_count() == 1:
+        if not threads and self.may_fork and threading.active_count() == 1:
             from lodtool.storage.forks import forked_map
 
             yield from forked_map(function, tasks, jobs, 2 * jobs + 1)

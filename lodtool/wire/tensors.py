@@ -7,6 +7,7 @@ what is not. `wire.lockstep` reads many records at once and is held equal to it.
 import math
 import struct
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from functools import lru_cache
 from typing import NamedTuple, Protocol
 
@@ -207,16 +208,13 @@ def encode_count(fields: int) -> bytes:
 
 def guess_record(data: bytes, signature: bytes) -> int | None:
     """Where in `data` a framed record that opens with `signature` seems to start."""
-    at = data.find(signature, U32.size)
-    while at >= 0:
-        stop = at + U32.unpack_from(data, at - U32.size)[0]
-        try:
-            parse_tensor(data, at + U32.size, stop)
-        except struct.error:
-            # The headers are sound as far as `data` goes.
-            return at - U32.size
-        except DataError:
-            at = data.find(signature, at + 1)
-        else:
-            return at - U32.size
+    at = U32.size - 1
+    while (at := data.find(signature, at + 1)) >= 0:
+        (size,) = U32.unpack_from(data, at - U32.size)
+        if size >= SMALLEST_TENSOR:
+            # A `struct.error` means that the headers are sound as far as `data` goes.
+            with suppress(DataError):
+                with suppress(struct.error):
+                    parse_tensor(data, at + U32.size, at + size)
+                return at - U32.size
     return None
