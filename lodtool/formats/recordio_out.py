@@ -63,6 +63,9 @@ def stored_stream(
     """
 
     is_recordio = [isinstance(reader, RecordIOReader) for reader in inputs.readers]
+    first = inputs.readers[0]
+    recodes = isinstance(first, RecordIOReader) and first.layout() != layout
+    size = 2 * SMALL_SPAN if recodes else SMALL_SPAN
 
     def plan() -> Plan:
         before = 0
@@ -74,7 +77,7 @@ def stored_stream(
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
-                spans = reader.copy_spans(SMALL_SPAN, layout, cut, own, tentative)
+                spans = reader.copy_spans(size, layout, cut, own, tentative)
                 yield from ((reader, span) for span in spans)
                 before += reader.stated_records
             else:
@@ -82,8 +85,8 @@ def stored_stream(
                 before += reader.count() if is_cut and any(is_recordio[number:]) else 0
                 yield from ((reader, span) for span in reader.spans(SMALL_SPAN))
 
-    ends = (reader for reader in inputs.readers[:1] if isinstance(reader, RecordIOReader))
-    threads = inputs.suits_threads(parses=any(reader.layout() != layout for reader in ends))
+    # A codec takes the GIL back after every block, which on threads costs a tenth of the time.
+    threads = not recodes and inputs.suits_threads(parses=False)
     for reader, event in inputs.events(partial(encode_batch, layout), plan(), threads=threads):
         if isinstance(event, Stored):
             yield event
