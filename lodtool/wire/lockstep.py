@@ -277,10 +277,10 @@ def stencilled_schema(records: Records) -> Schema | None:
         return None
     at = bounds[:-1] + 8
     for stencil in stencils:
-        # A lane that has run past its record's end cannot come back to it.
-        if at.max() > bounds[-1] or (heights := stencil.match(data, at)) is None:
+        if (heights := stencil.match(data, at)) is None:
             return None
         at += stencil.sizes.take(heights)
+    # A lane that has run past its record's end cannot come back to it.
     return None if np.count_nonzero(at != bounds[1:]) else tuple(one.type for one in stencils)
 
 

@@ -18,7 +18,6 @@ from lodtool.model.ranges import windows
 from lodtool.model.schema import FieldType
 from lodtool.wire.tensors import TensorLayout
 from lodtool.wire.values import encode_headers
-from lodtool.wire.window import SLACK
 
 # Below this, a height is one byte of the TensorDesc.
 _HEIGHTS = 128
@@ -34,13 +33,13 @@ class Stencil(NamedTuple):
     """Of the whole tensor, for each height."""
 
     def match(self, data: Array, at: Ints) -> Ints | None:
-        """The heights of the tensors at these positions, if all have this stencil's headers.
-
-        `SLACK` bytes must follow each position.
-        """
-        heights = data[self.height_at :].take(at).astype(np.int64)
+        """The heights of the tensors at these positions, if all have this stencil's headers."""
+        try:
+            heights = data[self.height_at :].take(at).astype(np.int64)
+            found = windows(data, self.headers.itemsize)[at]
+        except IndexError:
+            return None
         expected = self.headers.take(heights, mode="clip").tobytes()
-        found = windows(data, self.headers.itemsize)[at]
         # Unlike `==`, this is one memcmp.
         return heights if expected.startswith(found.data) else None
 
@@ -62,8 +61,6 @@ def _cut(dtype: DType, row: tuple[int, ...], levels: int) -> Stencil | None:
     try:
         lowest, highest = encode(0), encode(_HEIGHTS - 1)
     except DataError:
-        return None
-    if len(lowest) > SLACK:
         return None
     heights, varying = np.arange(_HEIGHTS), lowest != highest
     headers = np.where(varying, heights[:, None], lowest).astype(np.uint8)
