@@ -219,13 +219,7 @@ def to_records(cells: Cells, kind: Kind) -> Column:
     if depth > limits.MAX_LEVELS:
         raise cells.fault(0, f"{depth:,} LoD levels, but the limit is {limits.MAX_LEVELS}")
     bounds = lods.unnest()
-    offsets, starts, lengths = lods.integers(), bounds[:-1], np.diff(bounds)
-    levels = [
-        Level(
-            take_ranges(offsets, starts[n::depth], lengths[n::depth]), to_offsets(lengths[n::depth])
-        )
-        for n in range(depth)
-    ]
+    levels = Level(lods.integers(), bounds).dealt(depth)
     return Column(kind.dtype, dims, levels, data.values(kind))
 
 

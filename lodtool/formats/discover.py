@@ -93,7 +93,7 @@ class Discovery:
 
     def _reader(self, path: str, source: Source, format: str | None) -> Reader:
         if format == "jsonl":
-            from lodtool.formats.jsonl import JsonLinesReader
+            from lodtool.formats.jsonl_in import JsonLinesReader
 
             return JsonLinesReader(source)
         if format in ("parquet", "arrow"):

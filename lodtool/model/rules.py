@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from lodtool.model.arrays import Array, Ints
+from lodtool.model.ranges import take_ranges, to_offsets
 
 RULES = ("", "lod-short", "lod-start", "lod-order", "lod-levels", "lod-height")
 _SHORT, _START, _ORDER, _LEVELS, _HEIGHT = range(1, 6)
@@ -20,6 +21,14 @@ class Level(NamedTuple):
 
     offsets: Ints
     bounds: Ints
+
+    def dealt(self, depth: int) -> "list[Level]":
+        """The levels of LoDs of that depth, from one that holds each LoD's levels in turn."""
+        if depth == 1:
+            return [self]
+        starts, lengths = self.bounds[:-1], np.diff(self.bounds)
+        parts = ((starts[level::depth], lengths[level::depth]) for level in range(depth))
+        return [Level(take_ranges(self.offsets, *part), to_offsets(part[1])) for part in parts]
 
 
 def first_faults(levels: list[Level], heights: Ints, absolute: bool = False) -> Array:

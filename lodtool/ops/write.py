@@ -11,7 +11,7 @@ from lodtool.formats.batch import Batch, BlockBatch
 from lodtool.formats.discover import Discovery, refuse_empty_pipe
 from lodtool.formats.inputs import Inputs, Path, Settings
 from lodtool.formats.json_values import FieldSpec, Misfit
-from lodtool.formats.jsonl import JsonLinesReader
+from lodtool.formats.jsonl_in import JsonLinesReader
 from lodtool.formats.reader import Reader
 from lodtool.formats.recordio_out import encode_batch, open_recordio
 from lodtool.ops.inspect import FieldSummary, summarise_fields
