@@ -6,10 +6,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from lodtool import DataError, LoDTensor, limits
+from lodtool import DataError, LoDTensor, limits, lod
+from lodtool.model.column import Column
 from lodtool.wire import lockstep
 from lodtool.wire.columns import encode_columns
 from lodtool.wire.records import Records
+from lodtool.wire.tensors import parse_record
 from lodtool.wire.values import decode_record, encode_tensor
 
 from . import reference
@@ -52,6 +54,48 @@ def test_mixed_and_mangled_records(first, second, random):
             random.choice([0, 1, 8, 16, 128, 255])
         ]
     assert_parsers_agree([*map(bytes, encoded), b"", b"\0", bytes(4)])
+
+
+def one_sample(random, tallest):
+    heights = [random.choice([0, 1, 2, random.randrange(tallest + 1)]) for _ in range(3)]
+    return (
+        LoDTensor(np.ones((heights[0], 1), "int64"), [[0, heights[0]]]),
+        LoDTensor(np.ones((heights[1], 200), "uint8")),
+        LoDTensor(np.ones(heights[2], "float16"), [[0, heights[2]]]),
+    )
+
+
+@settings(max_examples=300)
+@given(st.randoms(use_true_random=True), st.sampled_from([127, 130]), st.integers(0, 2))
+def test_stencils_take_only_what_the_plain_parser_and_rules_accept(random, tallest, changes):
+    records = [one_sample(random, tallest) for _ in range(20)]
+    encoded = [bytearray(reference.record(*record)) for record in records]
+    (group,) = lockstep.parse_records(Records.join(encoded)).groups
+    assert list(map(bytes, encode_columns(group.columns, 20))) == encoded
+    for record in random.sample(encoded, changes):
+        at = random.randrange(min(len(record), 110))
+        record[at : at + random.choice([0, 1, 1, 1, 1, 999])] = [random.choice([0, 1, 2, 128])]
+    assert_parsers_agree(list(map(bytes, encoded)))
+
+    framed = Records.join(encoded)
+    for group in lockstep.parse_records(framed).groups:
+        for column in group.columns:
+            valid = [lod.check(tensor.lod, tensor.height) for tensor in column.tensors()]
+            assert (column.first_faults() == 0).tolist() == valid
+    if schema := lockstep.stencilled_schema(framed):
+        for record in encoded:
+            assert tuple(t.type for t in parse_record(bytes(record), 0, len(record))) == schema
+            assert all(lod.check(t.lod, t.height) for t in decode_record(bytes(record)))
+    else:
+        assert changes or max(t.height for record in records for t in record) > 127
+
+
+def test_an_invalid_lod_is_encoded_as_it_is():
+    for offsets in ([1, 2], [0, 1], [0, 1, 2], [2]):
+        tensors = [LoDTensor([7, 8], [[0, 2]]), LoDTensor([7, 8], [offsets]), LoDTensor([9], [[0]])]
+        for count in (2, 3):
+            encoded = encode_columns([Column.from_tensors(tensors[:count])], count)
+            assert list(map(bytes, encoded)) == [reference.record(t) for t in tensors[:count]]
 
 
 def test_dims_of_every_width():

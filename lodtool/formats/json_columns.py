@@ -7,7 +7,7 @@ cache. So `add` only takes the lists apart, and the work in NumPy waits for `col
 import math
 from collections import deque
 from collections.abc import Sequence
-from operator import itemgetter
+from operator import countOf, itemgetter
 from typing import Any
 
 import numpy as np
@@ -31,10 +31,9 @@ _EXACT_PARTS = itemgetter("dtype", "shape", "lod", "data")
 
 def _unnest(lists: Sequence[Any], lengths: list[int], items: list[Any]) -> list[Any]:
     """Add the lists' lengths to `lengths` and their items to `items`, and return that."""
-    try:
-        lengths += map(list.__len__, lists)
-    except TypeError:
-        raise refuse(next(one for one in lists if type(one) is not list), "a list") from None
+    if countOf(map(type, lists), list) < len(lists):
+        raise refuse(next(one for one in lists if type(one) is not list), "a list")
+    lengths += map(len, lists)
     deque(map(items.extend, lists), maxlen=0)
     return items
 
@@ -184,8 +183,8 @@ class ExactField:
         if not alike or (self._sparse and count > 1):
             raise DataError("the field's type changes")
         dtype, sizes = self._numbers.dtype, _counts(self._sizes)
-        dims = _integers(self._dims, "shape").reshape(count, rank)
-        wanted = np.asfortranarray(dims, np.float64).prod(axis=1)
+        dims = np.asfortranarray(_integers(self._dims, "shape").reshape(count, rank))
+        wanted = dims.prod(axis=1, dtype=np.float64)
         for at in [0, *np.flatnonzero((wanted != sizes) | (sizes == 0)).tolist()]:
             if make_desc(dtype, dims[at].tolist()).nbytes != sizes[at] * dtype.itemsize:
                 raise DataError(

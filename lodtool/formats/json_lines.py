@@ -85,7 +85,9 @@ class Lines:
 
     def _groups(self, lines: list[bytes], numbers: Sequence[int]) -> Iterator[list[Any]]:
         """The parsed lines, few enough at a time to stay in the cache."""
-        step = max(_GROUP_BYTES * len(lines) // sum(map(len, lines)), 1)
+        fitting = _GROUP_BYTES * len(lines) // sum(map(len, lines))
+        # Each field has a fixed cost for a group.
+        step = max(fitting, min(len(self.form.specs) // 2, 32), 1)
         for at in range(0, len(lines), step):
             yield self._parse(lines[at : at + step], numbers[at : at + step])
 

@@ -133,8 +133,7 @@ def _exact(column: Column) -> Cells:
 
 
 def _drops_last_dim(column: Column) -> Array:
-    ones: Array = (column.dims[:, 1:] == 1).all(axis=1)
-    return ones & (column.type.rank == 2)
+    return column.dims[:, 1] == 1 if column.type.rank == 2 else np.zeros(len(column), bool)
 
 
 def _nested(column: Column, by_record: bool) -> Cells:
@@ -205,7 +204,8 @@ def nested_lines(block: Block, by_record: bool) -> bytes:
     block = _without_tables(block) if by_record else block.pairs()
     changes = np.zeros(len(block) - 1, bool)
     for column in block.columns.values():
-        changes |= np.diff(_drops_last_dim(column))
+        drops = _drops_last_dim(column)
+        changes |= drops[1:] != drops[:-1]
     texts = []
     for run in block.cut(changes):
         try:

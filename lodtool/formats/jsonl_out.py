@@ -7,7 +7,7 @@ from lodtool.errors import UsageError
 from lodtool.formats import json_text
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs
-from lodtool.formats.reader import SMALL_SPAN, Done
+from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.weights import tell_notes
 from lodtool.model.column import Block
@@ -79,7 +79,6 @@ class JsonLinesSink(Sink[Iterable[bytes]]):
     options = ("rows",)
     text = True
     unfinished = json_text.UNFINISHED
-    span = SMALL_SPAN // 2
 
     def job(self) -> ToLines:
         return ToLines(samples=self.chosen.rows == "samples", pairs=self.chosen.rows is None)

@@ -112,8 +112,7 @@ class Slot:
 
     def column(self) -> Column:
         column = one_record(self.dtype, self.dims, self.values)
-        for offsets in (load() for load in self.levels):
-            column.levels.append(Level(offsets, np.array([0, len(offsets)])))
+        column.levels = [Level.of(load()) for load in self.levels]
         column.sparse = Sparse(self.rows(), self.height) if self.rows else None
         return column
 

@@ -8,9 +8,9 @@ all its samples, and `Column.from_tensor` cuts such a tensor back into records.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import pairwise
+from itertools import pairwise, repeat, starmap
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,6 +35,10 @@ class Sparse(NamedTuple):
     height: int
 
 
+def _pieces(array: Array, bounds: Ints) -> Iterator[Array]:
+    return (array[start:stop] for start, stop in pairwise(bounds.tolist()))
+
+
 @dataclass(eq=False)
 class Column:
     """One field of several records, with one dtype, rank and level count."""
@@ -47,6 +51,8 @@ class Column:
     """The values, or what reads them: validation and inspection seldom need them."""
     sparse: Sparse | None = None
     """Set for a SelectedRows. The column then holds one record: the values, capacity included."""
+    is_valid: bool = field(default=False, init=False)
+    """Set by a parser that has seen every LoD to be valid. A changed copy does not inherit it."""
 
     @classmethod
     def from_tensors(cls, variables: Sequence[Variable]) -> Column:
@@ -120,8 +126,12 @@ class Column:
     def lod(self, record: int) -> list[Ints]:
         return [offsets[bounds[record] : bounds[record + 1]] for offsets, bounds in self.levels]
 
+    def first_faults(self, absolute: bool = False) -> Array:
+        """For each record, the index in `rules.RULES` of the first rule that its LoD breaks."""
+        return first_faults([] if self.is_valid else self.levels, self.heights, absolute)
+
     def lod_fault(self, record: int, absolute: bool = False) -> Finding:
-        """Word the first fault of a LoD that `rules.first_faults` has blamed."""
+        """Word the first fault of a LoD that `first_faults` has blamed."""
         return lod.faults(self.lod(record), int(self.heights[record]), absolute=absolute)[0]
 
     def slice(self, start: int, stop: int) -> Column:
@@ -135,18 +145,21 @@ class Column:
 
     def tensors(self) -> list[Variable]:
         """One tensor a record, or the one SelectedRows, sharing this column's memory."""
-        values, wrap = self.values, LoDTensor.wrap
-        shaped = zip(pairwise(self.bounds.tolist()), self.dims.tolist(), strict=True)
-        arrays = [values[start:stop].reshape(dims) for (start, stop), dims in shaped]
+        return list(self.each_tensor())
+
+    def each_tensor(self) -> Iterator[Variable]:
+        """`tensors`, made one at a time: thousands at once keep the garbage collector busy."""
+        dims, values = self.dims, self.values
+        if dims.size and not np.count_nonzero(dims[:, 1:] != dims[0, 1:]):
+            rows = to_offsets(self.heights)
+            arrays = _pieces(values.reshape(int(rows[-1]), *dims[0, 1:].tolist()), rows)
+        else:
+            shaped = zip(_pieces(values, self.bounds), dims.tolist(), strict=True)
+            arrays = (flat.reshape(shape) for flat, shape in shaped)
         if self.sparse:
-            return [SelectedRows.wrap(*self.sparse, array) for array in arrays]
-        if not self.levels:
-            return [wrap(array, []) for array in arrays]
-        levels = [
-            [offsets[start:stop] for start, stop in pairwise(bounds.tolist())]
-            for offsets, bounds in self.levels
-        ]
-        return list(map(wrap, arrays, map(list, zip(*levels, strict=True))))
+            return (SelectedRows.wrap(*self.sparse, array) for array in arrays)
+        levels = zip(*starmap(_pieces, self.levels), strict=True) if self.levels else repeat(())
+        return map(LoDTensor.wrap, arrays, map(list, levels))
 
     def ids_and_values(self) -> tuple[Column, Column]:
         """A valid SelectedRows as two plain columns of one height. Values stay unloaded."""
@@ -230,7 +243,7 @@ class Block:
             if column.sparse:
                 errors = selected_rows.errors(column.sparse.rows, column.dims[0].tolist())
                 faults += [error.within(self.location(0, name)) for error in errors]
-            if (bad := np.flatnonzero(first_faults(column.levels, column.heights))).size:
+            if (bad := np.flatnonzero(column.first_faults())).size:
                 faults.append(column.lod_fault(int(bad[0])).within(self.location(bad[0], name)))
         if faults:
             raise min(faults, key=lambda fault: fault.location.record or 0).to_error()
@@ -287,7 +300,7 @@ class Block:
                 raise
         return tensors
 
-    def records(self) -> list[tuple[Variable, ...]]:
+    def records(self) -> Iterator[tuple[Variable, ...]]:
         if not self.columns:
-            return [()] * len(self)
-        return list(zip(*(column.tensors() for column in self.columns.values()), strict=True))
+            return repeat((), len(self))
+        return zip(*(column.each_tensor() for column in self.columns.values()), strict=True)

@@ -11,11 +11,12 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from lodtool.errors import DataError, Finding, Location, UsageError, plural
+from lodtool.model import rules
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.faults import NO_ROWS as NO_ROWS
 from lodtool.model.faults import each_fault
 from lodtool.model.ranges import to_offsets
-from lodtool.model.rules import Level, first_faults
+from lodtool.model.rules import Level
 
 Levels = Sequence[Sequence[int] | Array]
 # From this many offsets on, the bulk rules are the faster for a single LoD too.
@@ -70,8 +71,7 @@ def _is_valid(levels: list[Ints], height: int | None, absolute: bool) -> bool:
             next(each_fault([level.tolist() for level in levels], height, absolute), None) is None
         )
     heights = levels[-1][-1:] if height is None else np.array([height])
-    bulk = [Level(level, np.array([0, len(level)])) for level in levels]
-    return not first_faults(bulk, heights, absolute)[0]
+    return not rules.first_faults(list(map(Level.of, levels)), heights, absolute)[0]
 
 
 def _hint(levels: list[list[int]], height: int | None, absolute: bool) -> str | None:
@@ -122,16 +122,14 @@ def to_relative(levels: Levels) -> list[Ints]:
     arrays = as_levels(levels)
     result = []
     for number, (level, below) in enumerate(pairwise(arrays)):
-        relative = np.searchsorted(below, level)
-        unclear = np.searchsorted(below, level[1:-1], "right") - relative[1:-1] > 1
+        relative, unclear = rules.to_relative(Level.of(level), Level.of(below))
         if unclear.any():
             raise DataError(
-                f"LoD level {number + 1} has an empty sequence at row {level[1:-1][unclear][0]}, "
+                f"LoD level {number + 1} has an empty sequence at row {level[unclear][0]}, "
                 "and absolute offsets do not say which sequence above it belongs to",
                 location=Location(level=number + 1),
             )
-        relative[-1] = len(below) - 1
-        result.append(relative.astype(np.int64))
+        result.append(relative)
     return result + [level.copy() for level in arrays[-1:]]
 
 

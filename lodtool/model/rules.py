@@ -1,6 +1,6 @@
 """CheckLoD and CheckAbsLoD on many LoDs at once.
 
-This says only which rule each LoD breaks first; `model.faults` says how. The arrays may be
+This says only which rule each LoD breaks first; `model.faults` says how. Its arrays may be
 NumPy's or CuPy's, so every new array is made like a given one, with calls that both libraries have.
 """
 
@@ -21,6 +21,11 @@ class Level(NamedTuple):
 
     offsets: Ints
     bounds: Ints
+
+    @classmethod
+    def of(cls, offsets: Ints) -> "Level":
+        """The level of a single LoD."""
+        return cls(offsets, np.array([0, len(offsets)]))
 
     def dealt(self, depth: int) -> "list[Level]":
         """The levels of LoDs of that depth, from one that holds each LoD's levels in turn."""
@@ -65,6 +70,22 @@ def first_faults(levels: list[Level], heights: Ints, absolute: bool = False) -> 
             blame(end != count, _LEVELS)
         blame(ends[-1] != heights, _HEIGHT)
     return verdicts
+
+
+def to_relative(level: Level, below: Level) -> tuple[Ints, Array]:
+    """Make a level of valid absolute LoDs count the sequences of the level below.
+
+    Also returns which offsets have an empty sequence on them, which could belong to either side.
+    """
+    heights = below.offsets[below.bounds[1:] - 1]
+    bases, counts = to_offsets(heights + 1)[:-1], np.diff(level.bounds)
+    wanted = level.offsets + np.repeat(bases, counts)
+    keys = below.offsets + np.repeat(bases, np.diff(below.bounds))
+    found, lasts = np.searchsorted(keys, wanted), level.bounds[1:] - 1
+    unclear = np.searchsorted(keys, wanted, "right") - found > 1
+    unclear[level.bounds[:-1]] = unclear[lasts] = False
+    found[lasts] = below.bounds[1:] - 1
+    return found - np.repeat(below.bounds[:-1], counts), unclear
 
 
 def _not_nested(level: Level, below: Level, heights: Ints) -> Array:

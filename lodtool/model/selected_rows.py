@@ -94,19 +94,22 @@ class SelectedRows:
     def indexes(self, ids: npt.ArrayLike, grow: bool = False, test: bool = False) -> Ints:
         """`index` for an array of ids. If they do not all fit, the table stays as it was."""
         wanted = _as_ids(ids)
-        unique, firsts, inverse = np.unique(wanted, return_index=True, return_inverse=True)
-        found = np.full(len(unique), -1)
+        # Ids in order are found several times faster, since neighbours share their searches' paths.
+        order = np.argsort(wanted, axis=None)
+        ascending, found = wanted.reshape(-1)[order], np.full(wanted.size, -1)
         with self._lock:
             keys, places = self._lookup()
             if len(keys):
-                at = np.minimum(keys.searchsorted(unique), len(keys) - 1)
-                found = np.where(keys[at] == unique, places[at], -1)
-            if self._recent:
-                found[found < 0] = [self._recent.get(id, -1) for id in unique[found < 0].tolist()]
-            if not test and (new := np.flatnonzero(found < 0)).size:
-                new = new[np.argsort(firsts[new])]
-                found[new] = self._append(unique[new].tolist(), grow) + np.arange(len(new))
-        return np.asarray(found[inverse]).reshape(wanted.shape)
+                at = np.minimum(keys.searchsorted(ascending), len(keys) - 1)
+                found[order] = np.where(keys[at] == ascending, places[at], -1)
+            missing = np.flatnonzero(found < 0)
+            if missing.size and (self._recent or not test):
+                others = wanted.reshape(-1)[missing].tolist()
+                new = [id for id in dict.fromkeys(others) if id not in self._recent]
+                if new and not test:
+                    self._append(new, grow)
+                found[missing] = [self._recent.get(id, -1) for id in others]
+        return found.reshape(wanted.shape)
 
     def get(self, ids: npt.ArrayLike, grow: bool = False, test: bool = False) -> Array:
         """A copy of the ids' values. In `test` mode an unknown id reads as zeros."""

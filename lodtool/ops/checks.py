@@ -11,7 +11,7 @@ from lodtool.formats.batch import Batch
 from lodtool.model import selected_rows
 from lodtool.model.arrays import Ints
 from lodtool.model.column import Column
-from lodtool.model.rules import RULES, first_faults
+from lodtool.model.rules import RULES
 from lodtool.ops.verdict import Verdict
 
 # A rule, the records of a column that break it, and what words one of them.
@@ -20,7 +20,7 @@ Fault = tuple[str, Ints, Callable[[int], Finding]]
 
 def column_faults(column: Column, absolute: bool, finite: bool) -> Iterator[Fault]:
     if column.levels:
-        broken = first_faults(column.levels, column.heights, absolute)
+        broken = column.first_faults(absolute)
         if np.count_nonzero(broken):
             for rule in np.unique(broken[broken > 0]).tolist():
                 explain = partial(column.lod_fault, absolute=absolute)

@@ -14,7 +14,6 @@ from lodtool.formats.inputs import Inputs, Path, Settings
 from lodtool.formats.reader import LARGE_SPAN, Done
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, to_chunks
-from lodtool.model.rules import first_faults
 from lodtool.storage import index, paths, spans
 from lodtool.storage.payload import batches
 from lodtool.storage.salvage import Kept, Outcome, Salvager
@@ -118,7 +117,7 @@ def _rewrite(layout: Layout, drop_invalid: bool, piece: tuple[Stored, Layout]) -
         for block in RecordBatch.of(records).groups:
             good[block.index] = True
             for column in block.columns.values():
-                good[block.index] &= first_faults(column.levels, column.heights) == 0
+                good[block.index] &= column.first_faults() == 0
         if not good.all():
             records = Records.join(records[number] for number in np.flatnonzero(good).tolist())
         elif own == layout:

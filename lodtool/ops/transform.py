@@ -3,13 +3,14 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
 from lodtool.errors import DataError, Location
 from lodtool.formats.batch import Batch, BlockBatch, LastingBatch
-from lodtool.model import casts, lod
+from lodtool.model import casts, lod, rules
 from lodtool.model.arrays import Array
 from lodtool.model.column import Block, Column
 from lodtool.model.dtypes import DType
@@ -36,15 +37,19 @@ def _cast_later(column: Column, new: DType, cast: Cast, where: Location) -> Arra
 
 
 def _from_absolute(column: Column) -> Column:
-    relative = []
-    for record, height in enumerate(column.heights.tolist()):
-        try:
-            lod.require(column.lod(record), height, absolute=True)
-            relative.append(lod.to_relative(column.lod(record)))
-        except DataError as error:
-            raise error.at(record=record) from None
-    pairs = zip(zip(*relative, strict=True), column.levels, strict=True)
-    return replace(column, levels=[Level(np.concatenate(new), old.bounds) for new, old in pairs])
+    if (invalid := np.flatnonzero(column.first_faults(absolute=True))).size:
+        raise column.lod_fault(int(invalid[0]), absolute=True).to_error().at(record=int(invalid[0]))
+    levels = []
+    for level, below in pairwise(column.levels):
+        offsets, unclear = rules.to_relative(level, below)
+        if unclear.any():
+            record = int(np.searchsorted(level.bounds, unclear.argmax(), "right")) - 1
+            try:
+                lod.to_relative(column.lod(record))  # For its message.
+            except DataError as error:
+                raise error.at(record=record) from None
+        levels.append(Level(offsets, level.bounds))
+    return replace(column, levels=[*levels, column.levels[-1]])
 
 
 @dataclass

@@ -1,6 +1,6 @@
 """Columns to framed records: the inverse of `wire.lockstep`."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 import numpy as np
 
@@ -9,6 +9,7 @@ from lodtool.model.column import Block, Column
 from lodtool.model.ranges import as_bytes, interleave, to_offsets, windows
 from lodtool.wire import tensors
 from lodtool.wire.records import U32, Records, pack_length
+from lodtool.wire.stencils import stencil_of
 
 Piece = tuple[Array, Ints, Ints] | bytes
 
@@ -17,18 +18,28 @@ def encode_columns(columns: Collection[Column], count: int) -> Records:
     """Encode `count` records with these fields. LoDs are written as they are."""
     pieces: list[Piece] = [bytes(U32.size) + tensors.encode_count(len(columns))]
     for column in columns:
-        pieces.append(tensors.encode_lod_header(len(column.levels)))
-        for offsets, bounds in column.levels:
-            sizes = np.diff(bounds) * 8
-            pieces += _words(sizes), (as_bytes(offsets), bounds[:-1] * 8, sizes)
         bounds = column.bounds * column.dtype.itemsize
-        pieces += _data_headers(column), (as_bytes(column.values), bounds[:-1], np.diff(bounds))
+        pieces += *_headers(column), (as_bytes(column.values), bounds[:-1], np.diff(bounds))
     data, bounds = interleave(pieces, count)
     if count:
         lengths = np.diff(bounds) - U32.size
         pack_length(int(lengths.max()))
         windows(data, U32.size)[bounds[:-1]] = lengths.astype("<u4").view("V4")
     return Records(data.data, bounds.tolist())
+
+
+def _headers(column: Column) -> Iterator[Piece]:
+    """All that comes before the elements."""
+    if stencil := stencil_of(column):
+        width = stencil.headers.itemsize
+        yield as_bytes(stencil.headers), column.heights * width, np.full(len(column), width)
+        return
+    yield tensors.encode_lod_header(len(column.levels))
+    for offsets, bounds in column.levels:
+        sizes = np.diff(bounds) * 8
+        yield _words(sizes)
+        yield as_bytes(offsets), bounds[:-1] * 8, sizes
+    yield _data_headers(column)
 
 
 def _words(values: Ints) -> Piece:

@@ -29,7 +29,7 @@ from lodtool.wire.window import SLACK
 
 # A round costs about as much as the plain parser on this many records.
 _FEWEST_LANES = 12
-# A level in each lane: where it starts and its size, or the length of its one sequence.
+# A level in each lane: where it starts and its size, or from a stencil its one sequence's length.
 _Offsets = tuple[Ints, Ints] | Ints
 
 
@@ -68,7 +68,9 @@ class _Field:
 
     def to_column(self, data: Array) -> Column:
         levels = [_to_level(data, offsets) for offsets in self.levels]
-        return Column(self.dtype, self.dims, levels, partial(self._read_values, data))
+        column = Column(self.dtype, self.dims, levels, partial(self._read_values, data))
+        column.is_valid = not any(isinstance(offsets, tuple) for offsets in self.levels)
+        return column
 
     def _read_values(self, data: Array) -> Array:
         return gather(data, self.starts, self.sizes).view(self.dtype.numpy)

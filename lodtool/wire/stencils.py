@@ -1,4 +1,4 @@
-"""Reads a field of many records by comparing its headers with those that the encoder would write.
+"""Tables of ready-made headers, by which a field of many records is read or written at once.
 
 A short tensor with no LoD, or with one sequence, has headers that follow from its height alone.
 Datasets of a sample a record hold little else. Headers that match are sound, and so is their LoD;
@@ -13,6 +13,7 @@ import numpy as np
 
 from lodtool.errors import DataError
 from lodtool.model.arrays import Array, Ints
+from lodtool.model.column import Column
 from lodtool.model.dtypes import DType
 from lodtool.model.ranges import windows
 from lodtool.model.schema import FieldType
@@ -50,6 +51,21 @@ def stencil_for(example: TensorLayout) -> Stencil | None:
     if not dims or dims[0] >= _HEIGHTS or (levels and [size for _, size in levels] != [16]):
         return None
     return _cut(dtype, dims[1:], len(levels))
+
+
+def stencil_of(column: Column) -> Stencil | None:
+    """The stencil that all of a column's tensors fit, if there is one."""
+    dims, count = column.dims, len(column)
+    if not dims.size or len(column.levels) > 1 or dims[:, 0].max() >= _HEIGHTS:
+        return None
+    for offsets, bounds in column.levels:
+        if len(offsets) != 2 * count or np.count_nonzero(bounds[1:] - bounds[:-1] != 2):
+            return None
+        if np.count_nonzero(offsets[0::2] | (offsets[1::2] ^ dims[:, 0])):
+            return None
+    if np.count_nonzero(dims[:, 1:] != dims[0, 1:]):
+        return None
+    return _cut(column.dtype, tuple(dims[0, 1:].tolist()), len(column.levels))
 
 
 @lru_cache(maxsize=1024)
