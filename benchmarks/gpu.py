@@ -24,7 +24,7 @@ from lodtool.device.places import open_place
 from lodtool.formats.hauls import hauls
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import LARGE_SPAN
-from lodtool.formats.screen import Checker
+from lodtool.formats.screen_check import Checker
 
 REPEATS = 3
 BREAK_EVEN_SHARES = (1 / 256, 1 / 64, 1 / 16, 1 / 4, 1)

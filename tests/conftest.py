@@ -1,8 +1,11 @@
+import multiprocessing
 import os
 
 from hypothesis import HealthCheck, settings
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+if os.environ.get("LODTOOL_NO_FORK"):
+    multiprocessing.set_start_method("spawn")  # As on macOS and Windows.
 
 settings.register_profile(
     "seeded",

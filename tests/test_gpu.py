@@ -15,7 +15,7 @@ from lodtool import DataError, LodError, LoDTensor, SelectedRows, UsageError
 from lodtool.cli.main import cli
 from lodtool.device import cases, chunks, compare, values
 from lodtool.device.gpu import Gpu, kernel_source
-from lodtool.formats import hauls, screen
+from lodtool.formats import hauls, screen_decode
 from lodtool.formats.inputs import Inputs
 from lodtool.storage import spans
 from lodtool.wire.chunks import Layout, encode_chunk
@@ -160,13 +160,13 @@ def test_thousands_of_damaged_chunks_and_records(gpu, tmp_path):
 @pytest.mark.parametrize("per_chunk", [3, 1000])
 def test_batches_are_cut_where_the_cpu_cuts_them(gpu, tmp_path, monkeypatch, snappy, per_chunk):
     monkeypatch.setattr(spans, "WINDOW_BYTES", 70_000)
-    monkeypatch.setattr(screen.Decoder, "haul_bytes", 200_000)
+    monkeypatch.setattr(screen_decode.Decoder, "haul_bytes", 200_000)
     path = write(tmp_path / "a.recordio", frames(500), snappy=snappy, per_chunk=per_chunk)
 
     def batches(form):
         with Inputs(path, jobs=1, notify=pytest.fail) as inputs:
             plan = inputs.plan(60_000)
-            plan = screen.Decoder(gpu, form).plan(inputs, plan) if form else plan
+            plan = screen_decode.Decoder(gpu, form).plan(inputs, plan) if form else plan
             return list(inputs.map(lambda batch: bytes(batch.records().payload), plan))
 
     expected = batches(None)

@@ -170,3 +170,24 @@ def test_an_invalid_lod_is_shown_but_not_written(write):
     assert not lodtool.lod.check(lines[19]["f0"]["lod"])
     with pytest.raises(DataError, match=r"line 20, field f0.*lod-order"):
         write(dumps(lines))
+
+
+@pytest.mark.parametrize("name", ["documents", "empty_sequences", "deep", "images"])
+def test_samples_are_the_same_in_pieces(name, monkeypatch):
+    path = CORPUS / "valid" / f"{name}.recordio"
+    lines = [list(lodtool.scan(path, records=slice(n, n + 1), samples=True)) for n in (0, -2)]
+    monkeypatch.setattr("lodtool.formats.json_text.PIECE_VALUES", 1)
+    assert [
+        list(lodtool.scan(path, records=slice(n, n + 1), samples=True)) for n in (0, -2)
+    ] == lines
+
+
+def test_lines_are_the_same_in_groups(write, monkeypatch):
+    rows = [{"a": [[n] * (n % 3)] * (n % 2 + 1), "b": n / 2 if n > 40 else n} for n in range(50)]
+    text = "\n\n".join(map(json.dumps, rows)).encode()
+    whole = write(text, batch_size=8)
+    monkeypatch.setattr("lodtool.formats.json_lines._GROUP_BYTES", 100)
+    monkeypatch.setattr("lodtool.formats.jsonl_in._TEXT_BYTES", 500)
+    assert write(text, batch_size=8) == whole
+    with pytest.raises(lodtool.DataError, match="line 101, field b"):
+        write(text + b'\n\n{"a": [[1]], "b": true}', batch_size=8)

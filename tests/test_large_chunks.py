@@ -52,6 +52,7 @@ def read(path, jobs=1, records=None):
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
     monkeypatch.setattr(spans, "WINDOW_BYTES", 50_000)
+    monkeypatch.setattr(parts, "WINDOW_BYTES", 50_000)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
@@ -61,6 +62,21 @@ def test_parts_join_up(shape, layout, tmp_path):
     path = reference.write(tmp_path / "a", records, per_chunk=10**6, **layout)
     assert read(path) == read(path, jobs=2) == records
     assert read(path, records=slice(2, 6)) == records[2:6]
+
+
+@pytest.mark.parametrize("snappy", [True, False])
+def test_long_parts_are_read_and_summed_in_pieces(snappy, tmp_path, monkeypatch):
+    monkeypatch.setattr("lodtool.formats.recordio.LARGE_SPAN", 100_000)
+    records = [blob(size) for size in RNG.integers(0, 90_000, 300)]
+    path = reference.write(tmp_path / "a", records, per_chunk=10**6, snappy=snappy)
+    with Inputs(path) as inputs:
+        plan = [(inputs.readers[0], span) for span in inputs.readers[0].skim()]
+        assert plan[0][1].size > 3 * plan[-2][1].size
+        assert [one for done in inputs.map(copy_records, plan) for one in done.value] == records
+    data = bytearray(path.read_bytes())
+    data[500_000] ^= 1
+    path.write_bytes(data)
+    assert lodtool.validate(path)[0].totals == {"checksum": 1}
 
 
 def test_guesses_are_right_for_ordinary_records(tmp_path, monkeypatch):

@@ -207,6 +207,16 @@ def test_a_seed_gives_the_same_bytes_at_any_jobs_and_memory(large, tmp_path, mon
     assert batches(tmp_path / "a") == (by_samples if by == "samples" else permuted(before, 9))
 
 
+def test_a_giant_record_is_put_together_in_pieces(tmp_path, monkeypatch):
+    path = VALID / "documents.recordio"
+    lodtool.rebatch(path, tmp_path / "one", batch_size=10**6)
+    lodtool.shuffle(tmp_path / "one", tmp_path / "whole", seed=1)
+    monkeypatch.setattr(shuffling, "_TASK_SAMPLES", 7)
+    lodtool.shuffle(tmp_path / "one", tmp_path / "pieces", seed=1)
+    assert len(*batches(tmp_path / "pieces")) > 14
+    assert (tmp_path / "pieces").read_bytes() == (tmp_path / "whole").read_bytes()
+
+
 def test_an_interrupted_shuffle_leaves_no_files(large, tmp_path):
     def interrupt(done, total):
         if list(tmp_path.glob(".lodtool-*/*")):

@@ -39,7 +39,14 @@ class _Commands(click.Group):
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
-            return None
+            if ctx.resilient_parsing:
+                return None
+            from difflib import get_close_matches
+
+            hint = "".join(
+                f" Did you mean {c!r}?" for c in get_close_matches(cmd_name, COMMANDS, 1)
+            )
+            ctx.fail(f"No such command {cmd_name!r}.{hint}")
         command: click.Command = import_module(f"lodtool.cli.{cmd_name}").command
         return command
 

@@ -1,96 +1,19 @@
 """Reads named plain arrays, from .npz or safetensors, as a model or as a dataset."""
 
-import math
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any, TypeVar
-
-import numpy as np
-import orjson
+from dataclasses import replace
 
 from lodtool import limits
-from lodtool.errors import DataError, Location
-from lodtool.formats.batch import Batch, BlockBatch
-from lodtool.formats.reader import EVERYTHING, CountedReader, CountedSpan, Reader, Ready, Span
-from lodtool.formats.variables import INT64, Load, Model, ModelReader, Slot, Stretch, elements
-from lodtool.formats.weights import Note
-from lodtool.model import dtypes
-from lodtool.model.arrays import Array, Ints
-from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import DType
-from lodtool.model.tensor import LoDTensor
+from lodtool.errors import DataError
+from lodtool.formats.arrays import Incoming, Listing, checksum_spans, needed_offsets
+from lodtool.formats.arrays_dataset import ArraysDataset
+from lodtool.formats.reader import EVERYTHING, Reader, Span
+from lodtool.formats.variables import Model, ModelReader, Slot
 from lodtool.storage.sources import Source
-from lodtool.storage.spans import Place
 from lodtool.wire import variables
-from lodtool.wire.tensors import make_desc
 
-T = TypeVar("T")
 _DATASET_KEY = re.compile(r"(.+)\.(values|records|starts|dims|offsets\.\d+)", re.S)
-
-
-@dataclass
-class Incoming:
-    """An array as its header describes it."""
-
-    key: str
-    dtype: DType | str
-    """Or the name of a type that no tensor has, which matters only if the array is wanted."""
-    shape: tuple[int, ...]
-    values: Load
-    note: Note = field(default_factory=dict)
-    check: Span | None = None
-    """Verifies the array's checksum, where reading it does not."""
-
-    @property
-    def nbytes(self) -> int:
-        return 0 if isinstance(self.dtype, str) else math.prod(self.shape) * self.dtype.itemsize
-
-    def fault(self, message: str) -> DataError:
-        return DataError(message, "tensor", Location(field=self.key))
-
-    def tensor_dtype(self) -> DType:
-        if isinstance(self.dtype, str):
-            way_out = "--fields picks the arrays to keep"
-            raise self.fault(f"a tensor cannot hold {self.dtype}; {way_out}")
-        try:
-            return make_desc(self.dtype, self.shape).dtype
-        except DataError as error:
-            raise error.at(field=self.key) from None
-
-    def require_offsets(self, rank: int = 1) -> None:
-        if self.dtype != INT64 or len(self.shape) != rank:
-            raise self.fault(f"the array must be int64 with {rank} dim{'s' * (rank > 1)}")
-
-
-def parse_note(text: Any) -> Note:
-    """Other tools may keep anything in the same place."""
-    try:
-        note = orjson.loads(text)
-    except ValueError:
-        return {}
-    return note if isinstance(note, dict) else {}
-
-
-def noted_dtype(note: Note, stored: T, itemsize: int) -> DType | T:
-    """The dtype that a note gives an array, for which its format had no name."""
-    noted = dtypes.BY_NAME.get(str(note.get("dtype")))
-    return noted if noted and noted.itemsize == itemsize else stored
-
-
-Listing = dict[str, Incoming]
-
-
-def _needed(arrays: Listing, key: str, rank: int = 1) -> Incoming:
-    if key not in arrays:
-        raise DataError(f"the array {key} is missing", "tensor")
-    arrays[key].require_offsets(rank)
-    return arrays[key]
-
-
-def _checks(arrays: Listing) -> list[Span]:
-    return [array.check for array in arrays.values() if array.check]
 
 
 def open_arrays(source: Source, format: str, list_arrays: Callable[[Source], Listing]) -> Reader:
@@ -102,7 +25,7 @@ def open_arrays(source: Source, format: str, list_arrays: Callable[[Source], Lis
     names = dict.fromkeys(match[1] for match in matches if match)
     paired = all(f"{name}.values" in arrays and f"{name}.records" in arrays for name in names)
     if names and all(matches) and paired and not any("variable" in a.note for a in arrays.values()):
-        return _ArraysDataset(source, format, arrays, list(names))
+        return ArraysDataset(source, format, arrays, list(names))
     return _ArraysModel(source, format, arrays)
 
 
@@ -121,13 +44,13 @@ class _ArraysModel(ModelReader):
             # An array that is no tensor does no harm to a command that does not want it.
             unwanted = self.keep and name not in self.keep and isinstance(arrays[key].dtype, str)
             if key not in taken and not unwanted:
-                slots[name] = _slot(arrays[key], [_needed(arrays, part) for part in parts])
+                slots[name] = _slot(arrays[key], [needed_offsets(arrays, part) for part in parts])
         return Model(slots)
 
     def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
         yield from super().spans(size, wanted)
         if 0 in wanted and not isinstance(self._arrays, DataError):
-            yield from _checks(self._arrays)
+            yield from checksum_spans(self._arrays)
 
 
 def _integer(array: Incoming, key: str, allowed: range) -> int:
@@ -163,157 +86,3 @@ def _slot(array: Incoming, parts: list[Incoming]) -> Slot:
             raise array.fault("a vocabulary must be a flat array of uint8")
         slot.kind = "vocabulary"
     return replace(slot, levels=[part.values for part in parts])
-
-
-@dataclass
-class _Stored:
-    """An array that can be read a range at a time."""
-
-    key: str
-    values: Array | Stretch
-    length: int
-    """Along its first dim."""
-    width: int
-
-    @classmethod
-    def of(cls, array: Incoming) -> "_Stored":
-        # A compressed array cannot be entered in the middle, so it is held whole.
-        values = array.values if isinstance(array.values, Stretch) else array.values()
-        if not array.shape:
-            raise array.fault("the array is a scalar")
-        return cls(array.key, values, array.shape[0], math.prod(array.shape[1:]))
-
-    def read(self, start: int, stop: int) -> Array:
-        part = elements(self.values, start * self.width, stop * self.width)
-        return part() if callable(part) else part.copy()
-
-    def offsets(self, start: int, stop: int, into: int | None) -> Ints:
-        """Entries `start` to `stop`, inclusive, which cut something of the length `into`."""
-        offsets = self.read(start, stop + 1)
-        first, last = int(offsets[0]), int(offsets[-1])
-        if (offsets[1:] < offsets[:-1]).any():
-            fault = "the offsets decrease"
-        elif first < 0 or (first and not start):
-            fault = f"the offsets start at {first:,}"
-        elif into is not None and (last > into or (last < into and stop == self.length - 1)):
-            fault = f"the offsets reach {last:,}, but what they cut has {into:,} items"
-        else:
-            return offsets
-        raise DataError(fault, "tensor", Location(field=self.key))
-
-
-@dataclass
-class _StoredField:
-    dtype: DType
-    row: tuple[int, ...]
-    values: _Stored
-    cuts: list[_Stored]
-    """Where each record's samples start, and then each level of the LoD."""
-    ragged: tuple[_Stored, _Stored] | None
-    """Each record's dims, and where its elements start."""
-
-    @classmethod
-    def of(cls, arrays: Listing, name: str) -> "_StoredField":
-        values, ragged = arrays[f"{name}.values"], None
-        levels = sum(f"{name}.offsets.{n}" in arrays for n in range(limits.MAX_LEVELS))
-        keys = ["records", *(f"offsets.{number}" for number in range(levels))]
-        cuts = [_needed(arrays, f"{name}.{key}") for key in keys]
-        if empty := next((array for array in cuts if not array.shape[0]), None):
-            raise empty.fault("offsets start with a 0, but the array is empty")
-        if f"{name}.dims" in arrays:
-            dims, starts = _needed(arrays, f"{name}.dims", 2), _needed(arrays, f"{name}.starts")
-            if not dims.shape[0] + 1 == starts.shape[0] == cuts[0].shape[0] or values.shape[1:]:
-                raise dims.fault("it needs flat values, and a row for each record and each start")
-            ragged = _Stored.of(dims), _Stored.of(starts)
-        dtype, stored = values.tensor_dtype(), [_Stored.of(array) for array in cuts]
-        return cls(dtype, values.shape[1:], _Stored.of(values), stored, ragged)
-
-    def column(self, records: range) -> Column:
-        start, stop, levels = records.start, records.stop, []
-        # Where rows vary, the offsets are held against the dims instead.
-        height = None if self.ragged else self.values.length
-        for cuts, below in zip(self.cuts, [*self.cuts[1:], None], strict=True):
-            offsets = cuts.offsets(start, stop, below.length - 1 if below else height)
-            start, stop = int(offsets[0]), int(offsets[-1])
-            levels.append(offsets - start)
-        rows = LoDTensor.wrap(np.empty((stop - start, 0), np.uint8), levels[1:])
-        column = Column.from_tensor(rows, np.diff(levels[0]), self.dtype)
-        if self.ragged:
-            return self._reshape(column, records, *self.ragged)
-        dims = np.empty((len(records), 1 + len(self.row)), np.int64)
-        dims[:, 0], dims[:, 1:] = column.heights, self.row
-        return replace(column, dims=dims, source=self.values.read(start, stop))
-
-    def _reshape(self, column: Column, records: range, shapes: _Stored, starts: _Stored) -> Column:
-        dims = shapes.read(records.start, records.stop).reshape(len(records), shapes.width)
-        bounds = starts.offsets(records.start, records.stop, self.values.length)
-        sizes = np.diff(bounds)
-        heights = dims[:, 0] if shapes.width else 0
-        doubtful = (dims < 1).any(axis=1) | (dims.astype(np.float64).prod(axis=1) != sizes)
-        for at in [0, *np.flatnonzero(doubtful).tolist()]:
-            if make_desc(self.dtype, dims[at].tolist()).nbytes != sizes[at] * self.dtype.itemsize:
-                message = f"the shape {dims[at].tolist()} does not match {sizes[at]:,} values"
-                raise DataError(message, "tensor", Location(field=shapes.key))
-        if np.any(heights != column.heights):
-            message = "the first dims differ from the numbers of rows that the offsets give"
-            raise DataError(message, "tensor", Location(field=shapes.key))
-        return replace(column, dims=dims, source=self.values.read(int(bounds[0]), int(bounds[-1])))
-
-
-@dataclass
-class _Records:
-    path: str
-    fields: dict[str, _StoredField]
-    records: range
-    size: int
-
-    def read(self) -> Iterator[Batch]:
-        try:
-            columns = {name: one.column(self.records) for name, one in self.fields.items()}
-        except DataError as error:
-            raise error.at(path=self.path) from None
-        place = Place(self.path, self.records.start, len(self.records))
-        yield BlockBatch(place, [Block(columns, np.arange(len(self.records)))])
-
-
-@dataclass
-class _Read(Ready):
-    records: range = range(0)
-
-
-class _ArraysDataset(CountedReader):
-    def __init__(self, source: Source, format: str, arrays: Listing, names: list[str]) -> None:
-        super().__init__(source)
-        self.format, self._arrays, self._names = format, arrays, names
-
-    @cached_property
-    def _fields(self) -> dict[str, _StoredField]:
-        try:
-            fields = {name: _StoredField.of(self._arrays, name) for name in self._names}
-            if len({one.cuts[0].length for one in fields.values()}) > 1:
-                raise DataError("the fields disagree on the number of records", "tensor")
-        except DataError as error:
-            raise error.at(path=self.source.name) from None
-        return fields
-
-    def count(self) -> int:
-        return next(iter(self._fields.values())).cuts[0].length - 1
-
-    def record(self, number: int) -> Batch:
-        return next(_Records(self.source.name, self._fields, range(number, number + 1), 0).read())
-
-    def all_spans(self, size: int) -> Iterator[CountedSpan]:
-        count = self.count()
-        total = sum(array.nbytes for array in self._arrays.values())
-        step, stored = max(size * count // max(total, 1), 1), self.source.measure()
-        # Arrays that are held in memory are not sent to the workers again with every span.
-        held = not all(isinstance(array.values, Stretch) for array in self._arrays.values())
-        for start in range(0, count, step):
-            records = range(start, min(start + step, count))
-            span = _Records(self.source.name, self._fields, records, stored * len(records) // count)
-            yield _Read(list(span.read()), span.size, records) if held else span
-
-    def spans(self, size: int, wanted: range = EVERYTHING) -> Iterator[Span]:
-        yield from super().spans(size, wanted)
-        if wanted == EVERYTHING:
-            yield from _checks(self._arrays)

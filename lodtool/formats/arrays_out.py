@@ -13,17 +13,16 @@ from functools import partial
 from typing import IO, NamedTuple
 
 from lodtool.errors import DataError, Location
-from lodtool.formats.batch import Batch
+from lodtool.formats.batch import Batch, fields_change
 from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.variables import INT64, pieces
-from lodtool.formats.weights import Note, flatten, gather, keep_blocks, keyed
+from lodtool.formats.weights import Note, flatten, gather, keyed
 from lodtool.model import dtypes
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
 from lodtool.model.dtypes import DType
 from lodtool.model.ranges import as_bytes, to_offsets
-from lodtool.model.schema import schema_change
 from lodtool.storage.outputs import Output
 from lodtool.storage.paths import blaming
 from lodtool.wire.tensors import Buffer
@@ -115,7 +114,7 @@ class _Field:
 
 
 def _valid_blocks(batch: Batch) -> list[Block]:
-    blocks = keep_blocks(batch)
+    blocks = batch.kept_blocks()
     for block in blocks:
         if any(column.sparse for column in block.columns.values()):
             message = "a dataset cannot hold a SelectedRows; `--keys variables` writes a model"
@@ -125,25 +124,22 @@ def _valid_blocks(batch: Batch) -> list[Block]:
 
 
 def _spool_dataset(results: Iterable[Done[list[Block]]], spool: _Spool) -> list[Outgoing]:
-    fields: dict[str, _Field] = {}
-    schema = None
+    fields: list[_Field] = []
+    first = None
     for place, block in ((done.place, block) for done in results for block in done.value):
-        if schema is None:
-            schema = block.schema
+        if first is None:
+            first = block.types
             for name, column in block.columns.items():
                 row = column.dims[0, 1:].copy()
-                fields[name] = _Field(name, spool, column.dtype, row, column.type.rank)
-        if block.schema != schema or list(block.columns) != list(fields):
-            change = f"the fields {', '.join(block.columns)} in place of {', '.join(fields)}"
-            if block.schema != schema:
-                change = schema_change(schema, block.schema, list(block.columns))
+                fields.append(_Field(name, spool, column.dtype, row, column.type.rank))
+        if change := fields_change(first, block.types):
             message = f"arrays hold records of one schema, but this one has {change}"
             raise DataError(message, "schema", place.resolve(block.location(0)))
-        for name, column in block.columns.items():
-            fields[name].add(column)
+        for one, column in zip(fields, block.columns.values(), strict=True):
+            one.add(column)
     if not fields:
         raise DataError("there are no tensors to write", "empty")
-    return [array for one in fields.values() for array in one.arrays()]
+    return [array for one in fields for array in one.arrays()]
 
 
 class ArraysSink(Sink[list[Block]]):
@@ -158,7 +154,7 @@ class ArraysSink(Sink[list[Block]]):
         return self.chosen.keys is not None or self.inputs.is_model
 
     def job(self) -> Callable[[Batch], list[Block]]:
-        return keep_blocks if self._writes_model() else _valid_blocks
+        return Batch.kept_blocks if self._writes_model() else _valid_blocks
 
     def write(self, results: Iterator[Done[list[Block]]], out: Output) -> None:
         if self._writes_model():

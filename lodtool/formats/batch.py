@@ -7,19 +7,19 @@ only then. NumPy is imported no earlier, which keeps the commands that copy chun
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple, Self, TypeVar
 
 from lodtool.errors import DataError, Finding, UsageError, plural
+from lodtool.model.schema import FieldType, schema_change
 from lodtool.storage.spans import Place
 from lodtool.wire.records import Records
 
 if TYPE_CHECKING:
     from lodtool.model.arrays import Ints
     from lodtool.model.column import Block
-    from lodtool.model.schema import FieldType
     from lodtool.model.selected_rows import Variable
 
 T = TypeVar("T")
@@ -31,6 +31,15 @@ def numbered(fields: Iterable[T]) -> dict[str, T]:
 
 def is_numbered(names: Collection[str]) -> bool:
     return set(names) == numbered(names).keys()
+
+
+def fields_change(old: Mapping[str, FieldType], new: Mapping[str, FieldType]) -> str | None:
+    """Say why records with the `new` fields cannot follow the `old`. Numbers go with any names."""
+    if (was := tuple(old.values())) != (now := tuple(new.values())):
+        return schema_change(was, now, list(new))
+    if list(old) == list(new) or is_numbered(old) or is_numbered(new):
+        return None
+    return f"the fields {', '.join(new)} in place of {', '.join(old)}"
 
 
 class Fields(NamedTuple):
@@ -91,11 +100,19 @@ class Batch(ABC):
         return self._parsed[1]
 
     def blocks(self) -> list[Block]:
-        """Every record, in order. Load the columns of a block that is to outlive the job."""
+        """Every record, in order."""
         if len(self.broken):
             raise self.explain(int(self.broken[0])).to_error()
         runs = [run for g in self.groups for run in g.cut(g.index[1:] - g.index[:-1] > 1)]
         return sorted(runs, key=lambda run: int(run.index[0]))
+
+    def kept_blocks(self) -> list[Block]:
+        """`blocks` that outlive the job. A model's values stay in their file."""
+        blocks = self.blocks()
+        for block in () if self.lasting else blocks:
+            for column in block.columns.values():
+                column.load()
+        return blocks
 
     def runs(self) -> list[Block]:
         """`blocks`, cut wherever the shape of a row changes, so that each can be merged."""
@@ -120,7 +137,7 @@ class Batch(ABC):
         """The first record's fields, or None if it is not tensors."""
         if len(self.broken) and not self.broken[0]:
             return None
-        return {name: column.type for name, column in self.groups[0].columns.items()}
+        return self.groups[0].types
 
     def slice(self, start: int, stop: int) -> Self:
         part = self._slice(start, stop)

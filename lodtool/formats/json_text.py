@@ -187,34 +187,43 @@ def exact_pieces(block: Block) -> Iterator[bytes]:
     yield b"}\n"
 
 
-def _without_tables(block: Block) -> Block:
-    """Each SelectedRows as two plain fields."""
-    columns = {}
-    for name, column in block.columns.items():
-        if column.sparse:
-            columns[f"{name}.rows"], columns[f"{name}.values"] = column.ids_and_values()
-        else:
-            columns[name] = column
-    return Block(columns, block.index)
-
-
-def nested_lines(block: Block, by_record: bool) -> bytes:
-    """A record, or else a sample, a line, as plain nested lists."""
-    block.require_valid()
-    block = _without_tables(block) if by_record else block.pairs()
+def _alike_runs(block: Block) -> Iterator[Block]:
     changes = np.zeros(len(block) - 1, bool)
     for column in block.columns.values():
         drops = _drops_last_dim(column)
         changes |= drops[1:] != drops[:-1]
-    texts = []
-    for run in block.cut(changes):
+    return block.cut(changes)
+
+
+def _nested_lines(block: Block, count: int, by_record: bool) -> bytes:
+    return _lines({name: _nested(one, by_record) for name, one in block.columns.items()}, count)
+
+
+def record_lines(block: Block) -> Iterator[bytes]:
+    """A record a line, as plain nested lists."""
+    block.require_valid()
+    return (_nested_lines(run, len(run), True) for run in _alike_runs(block.without_tables()))
+
+
+def sample_lines(block: Block) -> Iterator[bytes]:
+    """A sample a line, as plain nested lists. A giant record comes in pieces."""
+    block.require_valid()
+    for run in _alike_runs(block.pairs()):
         try:
-            count = len(run) if by_record else int(run.samples().sum())
+            count = int(run.samples().sum())
         except DataError as error:
             error.message += "; --nested prints a record a line"
             raise
-        texts.append(_lines({n: _nested(c, by_record) for n, c in run.columns.items()}, count))
-    return b"".join(texts)
+        values = sum(int(column.bounds[-1]) for column in run.columns.values())
+        step = max(PIECE_VALUES * count // max(values, count, 1), 1)
+        if len(run) > 1 or count <= step:
+            yield _nested_lines(run, count, False)
+            continue
+        tensors = run.merged()
+        for start in range(0, count, step):
+            stop = min(start + step, count)
+            piece = Block.from_record({name: t.slice(start, stop) for name, t in tensors.items()})
+            yield _nested_lines(piece, stop - start, False)
 
 
 def raw_lines(records: Records) -> bytes:

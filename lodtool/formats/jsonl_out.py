@@ -11,7 +11,6 @@ from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.weights import tell_notes
 from lodtool.model.column import Block
-from lodtool.model.tensor import LoDTensor
 from lodtool.storage.outputs import Output
 
 
@@ -23,15 +22,12 @@ class _ModelText:
     pairs: bool
 
     def __iter__(self) -> Iterator[bytes]:
-        if not self.pairs:
-            yield from json_text.exact_pieces(self.block)
-            return
-        ids, vectors = self.block.pairs().merged().values()
-        step = max(json_text.PIECE_VALUES // max(vectors.data[:1].size, 1), 1)
-        for at in range(0, ids.height, step):
-            named = {"id": ids.data[at : at + step], "vector": vectors.data[at : at + step]}
-            part = Block.from_record({n: LoDTensor.wrap(data, []) for n, data in named.items()})
-            yield json_text.nested_lines(part, by_record=False)
+        return (json_text.sample_lines if self.pairs else json_text.exact_pieces)(self.block)
+
+
+def _joined(texts: list[bytes]) -> list[bytes]:
+    """Small pieces are quicker to write together; large ones are not worth a copy."""
+    return [b"".join(texts)] if sum(map(len, texts)) < len(texts) << 16 else texts
 
 
 @dataclass(frozen=True)
@@ -57,7 +53,8 @@ class ToLines:
             blocks[0].require_valid()
             return _ModelText(blocks[0], pairs=True)
         if self.nested or self.samples:
-            return [b"".join(json_text.nested_lines(block, self.nested) for block in blocks)]
+            lines = json_text.record_lines if self.nested else json_text.sample_lines
+            return _joined([text for block in blocks for text in lines(block)])
         if batch.lasting:
             return _ModelText(blocks[0], pairs=False)
         return [b"".join(map(json_text.exact_lines, blocks))]

@@ -17,7 +17,7 @@ import orjson
 from numpy.lib import format as npy
 
 from lodtool.errors import DataError, Location
-from lodtool.formats.arrays_in import Incoming, Listing, noted_dtype, parse_note
+from lodtool.formats.arrays import Incoming, Listing, noted_dtype, parse_note
 from lodtool.formats.arrays_out import ArraysSink, Outgoing, plain, refusal
 from lodtool.formats.outlet import Outlet
 from lodtool.formats.variables import Load, Stretch, refuse_foreign

@@ -13,7 +13,7 @@ from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.variables import pieces
-from lodtool.formats.weights import Flat, Weight, flatten, gather, keep_blocks, keyed, used_values
+from lodtool.formats.weights import Flat, Weight, flatten, gather, keyed, used_values
 from lodtool.model.column import Block, Column
 from lodtool.model.selected_rows import Shard, merge_ids
 from lodtool.storage.outputs import Output
@@ -32,7 +32,7 @@ class ModelSink(Sink[list[Block]]):
     bulky = True
 
     def job(self) -> Callable[[Batch], list[Block]]:
-        return keep_blocks
+        return Batch.kept_blocks
 
 
 def _write_values(column: Column, out: Output) -> None:
@@ -62,7 +62,7 @@ class CombinedSink(ModelSink):
 def merge_tables(inputs: Inputs, mixed_heights: bool, out: Output) -> None:
     """Write every variable of the inputs, as the shards of one table, to a variable file."""
     shards, values = [], []
-    for done in inputs.map(keep_blocks, threads=True):
+    for done in inputs.map(Batch.kept_blocks, threads=True):
         for name, column in done.value[0].columns.items():
             weight = Weight(name, column, Location(done.place.path, field=name))
             if not column.sparse:

@@ -5,7 +5,7 @@ from functools import partial
 
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
-from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done
+from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Reader
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.sink import Sink
 from lodtool.storage.outputs import Guard, Output
@@ -63,9 +63,9 @@ def stored_stream(
     """
 
     is_recordio = [isinstance(reader, RecordIOReader) for reader in inputs.readers]
-    first = inputs.readers[0]
-    recodes = isinstance(first, RecordIOReader) and first.layout() != layout
-    size = 2 * SMALL_SPAN if recodes else SMALL_SPAN
+
+    def recodes(reader: Reader) -> bool:
+        return isinstance(reader, RecordIOReader) and reader.layout() != layout
 
     def plan() -> Plan:
         before = 0
@@ -77,6 +77,7 @@ def stored_stream(
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
+                size = 2 * SMALL_SPAN if recodes(reader) else SMALL_SPAN
                 spans = reader.copy_spans(size, layout, cut, own, tentative)
                 yield from ((reader, span) for span in spans)
                 before += reader.stated_records
@@ -86,7 +87,7 @@ def stored_stream(
                 yield from ((reader, span) for span in reader.spans(SMALL_SPAN))
 
     # A codec takes the GIL back after every block, which on threads costs a tenth of the time.
-    threads = not recodes and inputs.suits_threads(parses=False)
+    threads = not recodes(inputs.readers[0]) and inputs.suits_threads(parses=False)
     for reader, event in inputs.events(partial(encode_batch, layout), plan(), threads=threads):
         if isinstance(event, Stored):
             yield event

@@ -13,7 +13,7 @@ import orjson
 from safetensors import SafetensorError, TensorSpec
 
 from lodtool.errors import DataError, Location
-from lodtool.formats.arrays_in import Incoming, Listing, noted_dtype, parse_note
+from lodtool.formats.arrays import Incoming, Listing, noted_dtype, parse_note
 from lodtool.formats.arrays_out import ArraysSink, Outgoing, plain, refusal
 from lodtool.formats.variables import Stretch, refuse_foreign
 from lodtool.model import dtypes

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from lodtool.errors import DataError, Location, UsageError, plural
-from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import Done
 from lodtool.formats.variables import INT64, ModelReader, Slot, Stretch, one_record
@@ -36,15 +35,6 @@ def tell_notes(inputs: Inputs) -> None:
         if isinstance(reader, ModelReader) and reader.is_read and not inputs.fields.names:
             for remark in [*reader.model.notes, *(w.message for w in reader.model.warnings)]:
                 inputs.notify(f"{reader.source.name}: {remark}")
-
-
-def keep_blocks(batch: Batch) -> list[Block]:
-    """The job: blocks that outlive it, with a model's values left in their file."""
-    blocks = batch.blocks()
-    for block in () if batch.lasting else blocks:
-        for column in block.columns.values():
-            column.load()
-    return blocks
 
 
 def gather(inputs: Inputs, results: Iterable[Done[list[Block]]]) -> list[Weight]:

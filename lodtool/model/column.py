@@ -21,7 +21,7 @@ from lodtool.model.arrays import Array, Ints
 from lodtool.model.dtypes import DType
 from lodtool.model.ranges import take_ranges, to_offsets
 from lodtool.model.rules import Level, first_faults
-from lodtool.model.schema import FieldType, Schema
+from lodtool.model.schema import FieldType, Schema, Shape
 from lodtool.model.selected_rows import SelectedRows, Variable
 from lodtool.model.tensor import LoDTensor
 
@@ -112,6 +112,12 @@ class Column:
     def bounds(self) -> Ints:
         """Where each record's elements start in `values`, and where the last one's end."""
         return to_offsets(self.dims.prod(axis=1))
+
+    @property
+    def shape(self) -> Shape:
+        """The dims that all records share."""
+        ranges = zip(self.dims.min(axis=0).tolist(), self.dims.max(axis=0).tolist(), strict=True)
+        return [low if low == high else None for low, high in ranges]
 
     @property
     def heights(self) -> Ints:
@@ -215,6 +221,10 @@ class Block:
     def schema(self) -> Schema:
         return tuple(column.type for column in self.columns.values())
 
+    @property
+    def types(self) -> dict[str, FieldType]:
+        return dict(zip(self.columns, self.schema, strict=True))
+
     def slice(self, start: int, stop: int) -> Block:
         if (start, stop) == (0, len(self)):
             return self
@@ -254,6 +264,17 @@ class Block:
             if column.sparse:
                 message = f"{holder} cannot hold a SelectedRows; .npz and .safetensors can"
                 raise DataError(message, location=self.location(0, name))
+
+    def without_tables(self) -> Block:
+        """Each valid SelectedRows as two plain fields, `NAME.rows` and `NAME.values`."""
+        columns = {}
+        for name, column in self.columns.items():
+            if column.sparse:
+                Block({name: column}, self.index).require_valid()
+                columns[f"{name}.rows"], columns[f"{name}.values"] = column.ids_and_values()
+            else:
+                columns[name] = column
+        return Block(columns, self.index)
 
     def pairs(self) -> Block:
         """Turn a lone SelectedRows into samples of an `id` and a `vector`, without its capacity.

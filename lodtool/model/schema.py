@@ -21,6 +21,12 @@ class FieldType(NamedTuple):
 
 
 Schema = tuple[FieldType, ...]
+# None stands for a dim that varies.
+Shape = list[int | None]
+
+
+def common_shape(one: Shape, other: Shape) -> Shape:
+    return [a if a == b else None for a, b in zip(one, other, strict=True)]
 
 
 def schema_change(old: Schema, new: Schema, names: Sequence[str]) -> str:

@@ -228,14 +228,9 @@ class _Field:
 
 def _plain(block: Block, other: Block) -> dict[str, Column]:
     """A SelectedRows counts as what `convert` makes of it, and its height if both have one."""
-    columns = {}
+    columns = block.without_tables().columns
     for name, column in block.columns.items():
-        if not column.sparse:
-            columns[name] = column
-            continue
-        Block({name: column}, block.index).require_valid()
-        columns[f"{name}.rows"], columns[f"{name}.values"] = column.ids_and_values()
-        if any(theirs.sparse for theirs in other.columns.values()):
+        if column.sparse and any(theirs.sparse for theirs in other.columns.values()):
             height = np.array([column.sparse.height])
             no_dims = np.empty((1, 0), np.int64)
             columns[f"{name}.height"] = Column(dtypes.BY_NAME["int64"], no_dims, [], height)

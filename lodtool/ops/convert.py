@@ -51,7 +51,7 @@ class _Recipe:
             plan = inputs.plan(sink.span, self.records)
             if gpu := open_place(self.device):
                 from lodtool.device.values import cast_from_host
-                from lodtool.formats.screen import Decoder
+                from lodtool.formats.screen_decode import Decoder
 
                 job.cast = partial(cast_from_host, gpu)
                 as_is = self.to == "recordio" and not self.changes

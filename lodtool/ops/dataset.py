@@ -34,12 +34,9 @@ def locate(starts: Sequence[int], index: SupportsIndex, what: str) -> tuple[int,
     return piece, number % total - starts[piece]
 
 
-def loaded_blocks(batch: Batch) -> list[Block]:
-    blocks = batch.blocks()
-    for block in blocks:
-        for column in block.columns.values():
-            column.load()
-    return blocks
+def _loaded_blocks(batch: Batch) -> list[Block]:
+    batch.lasting = False  # A model's file may be closed before its blocks are used.
+    return batch.kept_blocks()
 
 
 def _uploaded_blocks(place: str, batch: Batch) -> list[Block]:
@@ -97,9 +94,9 @@ class Dataset:
 
     def blocks(self) -> Iterator[Block]:
         """The records in order, as columns of a few MiB."""
-        job, plan = loaded_blocks, self._inputs.plan()
+        job, plan = _loaded_blocks, self._inputs.plan()
         if gpu := open_place(self.device):
-            from lodtool.formats.screen import Decoder
+            from lodtool.formats.screen_decode import Decoder
 
             job = partial(_uploaded_blocks, self.device)
             plan = Decoder(gpu, "device columns").plan(self._inputs, plan)

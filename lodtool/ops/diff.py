@@ -71,17 +71,14 @@ class _Stored(NamedTuple):
     bounds: Ints
 
 
-def _keep_records(model: bool, batch: Batch) -> list[_Stored | Piece]:
+def _keep_records(batch: Batch) -> list[_Stored | Piece]:
     """Make a batch outlive its job. A model's variables are read later, one at a time."""
     if isinstance(batch, RecordBatch):
         bounds = np.array(batch.data.bounds, np.int64)
         return [
             _Stored(np.frombuffer(batch.data.data, np.uint8)[: bounds[-1] + SLACK].copy(), bounds)
         ]
-    for block in [] if model else batch.groups:
-        for column in block.columns.values():
-            column.load()
-    return [BlockBatch(batch.place, batch.groups)]
+    return [BlockBatch(batch.place, batch.kept_blocks())]
 
 
 def _keep_samples(batch: Batch) -> list[_Stored | Piece]:
@@ -131,8 +128,7 @@ def _line_up(inputs: Inputs, a: _Side, b: _Side, by: str) -> Iterator[Task]:
     for reader in inputs.readers:
         reader.prepare(inputs.workers)
     first = 0
-    model = any(reader.is_model for reader in inputs.readers)
-    job = _keep_samples if by == "samples" else partial(_keep_records, model)
+    job = _keep_samples if by == "samples" else _keep_records
     for reader, done in inputs.hand_over(job, _plan(a, b), parses=by == "samples"):
         side, other = (a, b) if reader in a.readers else (b, a)
         side.ended = done.place == _END

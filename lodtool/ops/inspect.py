@@ -14,6 +14,7 @@ from lodtool.formats.reader import SMALL_SPAN, Reader
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.variables import ModelReader
 from lodtool.model.column import Block
+from lodtool.model.schema import Shape, common_shape
 from lodtool.model.selected_rows import Variable
 from lodtool.storage import index
 from lodtool.wire import foreign
@@ -31,7 +32,7 @@ _PREVIEWS = 5
 class FieldSummary:
     name: str
     dtype: str
-    shape: list[int | None]
+    shape: Shape
     """None for a dim that varies."""
     lod_levels: int
     kind: str | None = None
@@ -48,9 +49,7 @@ class FieldSummary:
     def agree_with(self, other: FieldSummary) -> None:
         """Keep only the dims that the same field has elsewhere too."""
         if len(other.shape) == len(self.shape):
-            self.shape = [
-                a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)
-            ]
+            self.shape = common_shape(self.shape, other.shape)
 
 
 def summarise_fields(blocks: list[Block]) -> list[FieldSummary]:
@@ -58,9 +57,7 @@ def summarise_fields(blocks: list[Block]) -> list[FieldSummary]:
     fields: list[FieldSummary] = []
     for block in (block for block in blocks if block.schema == blocks[0].schema):
         for number, (name, column) in enumerate(block.columns.items()):
-            dims = zip(column.dims.min(axis=0).tolist(), column.dims.max(axis=0), strict=True)
-            shape = [low if low == high else None for low, high in dims]
-            found = FieldSummary(name, column.dtype.name, shape, len(column.levels))
+            found = FieldSummary(name, column.dtype.name, column.shape, len(column.levels))
             if column.sparse:
                 rows, height = column.sparse
                 found = replace(found, kind="selected_rows", rows=len(rows), height=height)
@@ -173,10 +170,8 @@ def _survey_chunks(reader: RecordIOReader, summary: Summary, keep: bool) -> Iter
             summary.findings += [item][: 10 - len(summary.findings)]
             continue
         if item.layout.codec not in codecs:
-            codecs[item.layout.codec], summary.dialect = (
-                None,
-                summary.dialect or item.layout.dialect,
-            )
+            codecs[item.layout.codec] = None
+            summary.dialect = summary.dialect or item.layout.dialect
         if summary.chunks % stride == 0:
             kept.append(item)
             # Thin the list as it grows: a sample needs only a few chunks, evenly spread.

@@ -5,12 +5,12 @@ from dataclasses import dataclass
 from typing import Unpack
 
 from lodtool.errors import DataError, Location, UsageError
-from lodtool.formats.batch import is_numbered
+from lodtool.formats.batch import fields_change
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import Reader
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, output_layout, stored_stream
-from lodtool.model.schema import FieldType, schema_change
+from lodtool.model.schema import FieldType
 
 _HEADS_A_TASK = 256
 
@@ -97,12 +97,8 @@ def require_one_schema(inputs: Inputs) -> None:
         if fields is None or expected is None:
             if fields is expected:
                 continue
-            change = "no tensors" if fields is None else "tensors, and that has none"
-        elif (old := tuple(expected.values())) != (new := tuple(fields.values())):
-            change = schema_change(old, new, list(fields))
-        elif list(fields) != list(expected) and not (is_numbered(fields) or is_numbered(expected)):
-            change = f"the fields {', '.join(fields)} in place of {', '.join(expected)}"
-        else:
+            change: str | None = "no tensors" if fields is None else "tensors, and that has none"
+        elif not (change := fields_change(expected, fields)):
             continue
         message = f"its first record differs from that of {name}: it has {change}"
         hint = "`merge --allow-mixed` joins them anyway"

@@ -10,11 +10,11 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from lodtool.errors import DataError, Location
-from lodtool.formats.batch import Batch, is_numbered
+from lodtool.formats.batch import Batch, fields_change
 from lodtool.formats.inputs import Inputs
 from lodtool.model.arrays import Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.schema import Schema, schema_change
+from lodtool.model.schema import Schema
 from lodtool.model.tensor import LoDTensor
 from lodtool.storage.outputs import Output
 from lodtool.storage.stored import Stored
@@ -40,16 +40,16 @@ class Kind(NamedTuple):
 
     def require(self, other: Kind, where: Location, advice: str = "") -> None:
         """Raise `DataError` unless the `other` samples can join these."""
-        if other.schema != self.schema:
-            change = schema_change(self.schema, other.schema, other.names)
-        elif other.rows != self.rows:
-            fields = zip(other.names, self.rows, other.rows, strict=True)
-            name, was, now = next(field for field in fields if field[1] != field[2])
-            change = f"rows of shape {list(now)} in {name}, in place of {list(was)}"
-        elif other.names == self.names or is_numbered(self.names) or is_numbered(other.names):
+        if other == self:
             return
-        else:
-            change = f"the fields {', '.join(other.names)} in place of {', '.join(self.names)}"
+        old, new = (dict(zip(kind.names, kind.schema, strict=True)) for kind in (self, other))
+        reshaped = (
+            f"rows of shape {list(now)} in {name}, in place of {list(was)}"
+            for name, was, now in zip(other.names, self.rows, other.rows, strict=False)
+            if was != now
+        )
+        if not (change := fields_change(old, new) or next(reshaped, None)):
+            return
         message = f"its samples cannot share a record with earlier ones: it has {change}{advice}"
         raise DataError(message, "schema", where)
 

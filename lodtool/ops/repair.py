@@ -1,7 +1,7 @@
 """Saves every record that a checksum vouches for, and says exactly what was lost."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack
 from dataclasses import asdict, dataclass, field
 from functools import partial
 from typing import Any, Unpack
@@ -15,6 +15,7 @@ from lodtool.formats.reader import LARGE_SPAN, Done
 from lodtool.formats.recordio import RecordIOReader
 from lodtool.formats.recordio_out import open_recordio, to_chunks
 from lodtool.storage import index, paths, spans
+from lodtool.storage.outputs import Output
 from lodtool.storage.payload import batches
 from lodtool.storage.salvage import Kept, Outcome, Salvager
 from lodtool.storage.sources import Handle, Source
@@ -106,9 +107,8 @@ def _pieces(handle: Handle, kept: list[Kept]) -> Iterator[tuple[Stored, Layout]]
         yield from ((payload.chunk(handle, part), payload.layout) for part in batches(starts))
 
 
-def _rewrite(layout: Layout, drop_invalid: bool, piece: tuple[Stored, Layout]) -> list[Stored]:
+def _rewrite(stored: Stored, own: Layout, layout: Layout, drop_invalid: bool) -> list[Stored]:
     """Bring chunks to the output's layout, without the records that `validate` would reject."""
-    stored, own = piece
     if own == layout and not drop_invalid:
         return [stored]
     records = chunks.decode_chunks(stored.data)
@@ -157,8 +157,46 @@ class _Ledger:
         self.record = (self.record or 0) + (outcome.records or 0) if known else None
 
 
-class _NothingSaved(Exception):
-    """Leaves an output's `with` block, so that the output does not appear."""
+@dataclass
+class _Store:
+    """An output, which takes the layout of its first records unless the user chose another."""
+
+    out: Output
+    choose: Callable[[Layout], Layout]
+    drop_invalid: bool = False
+    layout: Layout | None = None
+    offered: int = 0
+    written: int = 0
+
+    def add(self, pieces: Iterable[tuple[Stored, Layout]]) -> None:
+        for stored, own in pieces:
+            self.layout = self.layout or self.choose(own)
+            self.offered += stored.records
+            for chunk in _rewrite(stored, own, self.layout, self.drop_invalid):
+                self.out.write(chunk.data)
+                self.written += chunk.records
+
+
+def _sound_pieces(handle: Handle, outcome: Outcome) -> Iterable[tuple[Stored, Layout]]:
+    if not outcome.copy:
+        return _pieces(handle, outcome.kept)
+    data = handle.read(outcome.start, outcome.stop - outcome.start)
+    return [(Stored(data, outcome.records or 0), outcome.copy)]
+
+
+def _only_source(inputs: Inputs) -> Source:
+    reader, *others = inputs.readers
+    where = Location(reader.source.name)
+    if others or not isinstance(reader, RecordIOReader):
+        raise DataError("repair takes one RecordIO file", location=where)
+    if name := foreign.name_file(reader.source.peek(0, 256)):
+        raise DataError(name, "magic", where)
+    return reader.source
+
+
+def _holds_tensors(inputs: Inputs) -> bool:
+    events = inputs.events(_has_tensors, inputs.plan(), again=True, threads=True)
+    return any(isinstance(event, Done) and event.value for _, event in events)
 
 
 def repair(
@@ -180,47 +218,25 @@ def repair(
     if unverified is not None and paths.is_same(output, unverified):
         raise UsageError("--unverified needs a file of its own")
     with Inputs(path, **settings) as inputs, ExitStack() as stack:
-        reader, *others = inputs.readers
-        if others or not isinstance(reader, RecordIOReader):
-            raise DataError("repair takes one RecordIO file", location=Location(reader.source.name))
-        source, guard = reader.source, inputs.guard()
-        report = Repaired(source.name)
-        stack.enter_context(suppress(_NothingSaved))
-        doubtful = unverified and stack.enter_context(open_recordio(guard, unverified, force))
-        handle = stack.enter_context(source.open())
+        source, guard = _only_source(inputs), inputs.guard()
+        choose = partial(Layout.choose, dialect, compression)
+        stores = [
+            _Store(stack.enter_context(open_recordio(guard, name, force)), choose)
+            for name in ([output] if unverified is None else [unverified, output])
+        ]
+        *doubtful, main = stores
         source.measure()
-        if name := foreign.name_file(source.peek(0, 256)):
-            raise DataError(name, "magic", Location(source.name))
-        if drop_invalid:
-            events = inputs.events(_has_tensors, inputs.plan(), again=True, threads=True)
-            drop_invalid = any(isinstance(e, Done) and e.value for _, e in events)
-        layouts: dict[str, Layout] = {}
-
-        def layout_for(role: str, like: Layout) -> Layout:
-            return layouts.setdefault(role, Layout.choose(dialect, compression, like))
-
-        with suppress(_NothingSaved), open_recordio(guard, output, force) as out:
-            ledger = _Ledger(report)
-            for outcome in _outcomes(inputs, source, handle):
-                ledger.enter(outcome)
-                pieces = _pieces(handle, outcome.kept)
-                if outcome.copy:
-                    data = handle.read(outcome.start, outcome.stop - outcome.start)
-                    pieces = iter([(Stored(data, outcome.records or 0), outcome.copy)])
-                for piece in pieces:
-                    report.dropped_invalid += piece[0].records
-                    for chunk in _rewrite(layout_for("main", piece[1]), drop_invalid, piece):
-                        out.write(chunk.data)
-                        report.records += chunk.records
-                        report.dropped_invalid -= chunk.records
-                for piece in _pieces(handle, outcome.unverified) if doubtful else ():
-                    for chunk in _rewrite(layout_for("unverified", piece[1]), False, piece):
-                        assert doubtful
-                        doubtful.write(chunk.data)
-            if doubtful:
-                doubtful.finish()
-            if not report.records:
-                raise _NothingSaved
-        if not report.unverified:
-            raise _NothingSaved
+        main.drop_invalid = drop_invalid and _holds_tensors(inputs)
+        report = Repaired(source.name)
+        ledger, handle = _Ledger(report), stack.enter_context(source.open())
+        for outcome in _outcomes(inputs, source, handle):
+            ledger.enter(outcome)
+            main.add(_sound_pieces(handle, outcome))
+            for store in doubtful:
+                store.add(_pieces(handle, outcome.unverified))
+        # Both are safe before either appears.
+        for store in stores:
+            store.out.is_wanted = bool(store.written)
+            store.out.finish()
+    report.records, report.dropped_invalid = main.written, main.offered - main.written
     return report

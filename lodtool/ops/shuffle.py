@@ -36,6 +36,7 @@ from lodtool.wire.window import SLACK
 _BASE_BYTES = 80_000_000
 _WORKER_BYTES = 120_000_000
 _TASK_BYTES = CHUNK_BYTES
+_TASK_SAMPLES = 4 * TASK_RECORDS
 _ADVICE = "; `shuffle --by records` moves whole records"
 
 
@@ -97,27 +98,36 @@ def _deal(task: tuple[Strings | Samples, Array]) -> list[Packet]:
 
 
 class _Task(NamedTuple):
-    parts: list[Strings]
+    items: list[Strings] | Samples
     counts: Ints
     first: int
     kind: Kind | None
 
 
-def _encode(layout: Layout, task: _Task) -> list[Stored]:
-    bounds = to_offsets(np.concatenate([task.counts[:0], *(part.sizes for part in task.parts)]))
+def _join(parts: list[Strings]) -> Records:
+    bounds = to_offsets(np.concatenate([np.zeros(0, np.int64), *(part.sizes for part in parts)]))
     data, at = np.empty(bounds[-1] + SLACK, np.uint8), 0
     # A finished task waits its turn to be written, and must not keep whole piles alive meanwhile.
-    while task.parts:
-        source, starts, sizes = task.parts.pop(0)
+    while parts:
+        source, starts, sizes = parts.pop(0)
         copy_ranges(source, starts, data, bounds[at : at + len(sizes)], sizes)
         at += len(sizes)
-    records = Records(data.data, bounds.tolist())
-    # Records of one sample are ready as they are, unless an inner LoD level may have no sequence.
-    if task.kind and ((task.counts != 1).any() or any(f.levels > 1 for f in task.kind.schema)):
-        blocks = RecordBatch.of(records).blocks()
-        samples = Samples.unchecked(blocks[0]) if blocks else Samples.none(task.kind)
-        records = Samples(task.kind, samples.tensors).encode(task.counts, task.first)
-    return to_chunks(records, layout)
+    return Records(data.data, bounds.tolist())
+
+
+def _to_samples(parts: list[Strings], kind: Kind) -> Samples:
+    blocks = RecordBatch.of(_join(parts)).blocks()
+    return Samples(kind, Samples.unchecked(blocks[0]).tensors) if blocks else Samples.none(kind)
+
+
+def _encode(layout: Layout, task: _Task) -> list[Stored]:
+    items, counts, first, kind = task
+    if not isinstance(items, Samples):
+        # Records of one sample are ready, unless an inner LoD level may have no sequence.
+        if not kind or ((counts == 1).all() and all(field.levels < 2 for field in kind.schema)):
+            return to_chunks(_join(items), layout)
+        items = _to_samples(items, kind)
+    return to_chunks(items.encode(counts, first), layout)
 
 
 class _Line:
@@ -199,11 +209,20 @@ class _Shuffle:
         while stored := self.counts.read(8 * TASK_RECORDS):
             counts = np.frombuffer(stored, np.int64)
             ends = np.cumsum(counts)
-            fit = line.within(_TASK_BYTES, 4 * TASK_RECORDS)
+            fit = line.within(_TASK_BYTES, _TASK_SAMPLES)
             records = max(int(np.searchsorted(ends, fit, "right")), 1)
-            yield _Task(line.take(int(ends[records - 1])), counts[:records], first, self.kind)
+            yield _Task(
+                self._take(line, int(ends[records - 1])), counts[:records], first, self.kind
+            )
             first += records
             self.counts.seek(8 * first)
+
+    def _take(self, line: _Line, count: int) -> list[Strings] | Samples:
+        if count <= _TASK_SAMPLES or not self.kind:
+            return line.take(count)
+        # As strings, the samples of one giant record may take many times its size.
+        counts = np.diff(range(0, count, _TASK_SAMPLES), append=count).tolist()
+        return Samples.join([_to_samples(line.take(some), self.kind) for some in counts])
 
 
 def _share_memory(inputs: Inputs, memory: int) -> int:

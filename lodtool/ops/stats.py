@@ -16,7 +16,7 @@ from lodtool.formats.batch import Batch, Fields
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import LARGE_SPAN
 from lodtool.model.column import Block, Column
-from lodtool.model.schema import FieldType
+from lodtool.model.schema import FieldType, Shape, common_shape
 from lodtool.model.summaries import Lengths, Values, computable, tally
 from lodtool.wire import lockstep as lockstep  # Loaded before any worker is forked.
 
@@ -32,7 +32,7 @@ class FieldStats:
 
     name: str
     type: FieldType
-    shape: list[int | None]
+    shape: Shape
     """None where a dim varies."""
     records: int
     bytes: int
@@ -46,7 +46,7 @@ class FieldStats:
         return self.type.dtype.name
 
     def merge(self, other: FieldStats, label: str | None) -> None:
-        self.shape = [a if a == b else None for a, b in zip(self.shape, other.shape, strict=True)]
+        self.shape = common_shape(self.shape, other.shape)
         self.records += other.records
         self.bytes += other.bytes
         self.values.merge(other.values)
@@ -172,9 +172,7 @@ def _summarise_field(name: str, column: Column, label: str | None, guess: bool) 
     kind, size = column.type, sum(level.offsets.nbytes for level in column.levels)
     if column.sparse:
         size, column = column.sparse.rows.nbytes, column.ids_and_values()[1]
-    values, dims = column.fetch(), column.dims
-    ranges = zip(dims.min(axis=0).tolist(), dims.max(axis=0).tolist(), strict=True)
-    shape: list[int | None] = [low if low == high else None for low, high in ranges]
+    values, shape = column.fetch(), column.shape
     summary, levels = Values.of(values, column.dtype), list(map(Lengths.of, column.levels))
     found = FieldStats(name, kind, shape, len(column), size + values.nbytes, summary, levels)
     whole = column.dtype.kind in ("int", "bool")

@@ -146,7 +146,7 @@ def validate(
         here = inputs if inputs.workers.is_local else None
         plan = inputs.plan_each(partial(_spans, quick, not (finite or gpu), here))
         if gpu:
-            from lodtool.formats.screen import Checker
+            from lodtool.formats.screen_check import Checker
 
             plan = Checker(gpu, quick, container, absolute, finite).plan(inputs, plan)
         for reader, event in inputs.events(job, plan, threads=quick):

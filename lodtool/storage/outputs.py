@@ -24,6 +24,8 @@ class Output(ABC):
     size = 0
     restartable = True
     """Whether `abort` takes back what was written."""
+    is_wanted = True
+    """If this is false at the end of the `with` block, the output is aborted."""
 
     @abstractmethod
     def write(self, data: Data) -> None: ...
@@ -42,7 +44,7 @@ class Output(ABC):
         return self
 
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
-        if kind:
+        if kind or not self.is_wanted:
             self.abort()
             return
         try:

@@ -1,29 +1,25 @@
 """Works out, from any offset of a damaged file, what lies there and how much of it can be saved.
 
-A header is only a claim. Each reading of it is tried against the checksums, and bytes that are seen
-to lie inside a record are not taken for a chunk. docs/recovery.md says what cannot be seen.
+A header is only a claim. Each reading of it is tried against the checksums.
 """
 
 from array import array
-from bisect import bisect_right
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from itertools import islice
 
 from lodtool.errors import DataError
 from lodtool.storage import index, rejoin
+from lodtool.storage.landmarks import GZIP_MAGIC, PLAIN, Landmarks
 from lodtool.storage.payload import END, MemoryPayload, Payload, PlainPayload
 from lodtool.storage.sources import Handle, MemorySource, Source
-from lodtool.storage.streams import FULL_BLOCK, StreamScan
+from lodtool.storage.streams import StreamScan
 from lodtool.wire import chunks, search
-from lodtool.wire.blocks import MAX_RATIO, MAX_STORED, STREAM_MAGIC
-from lodtool.wire.chunks import FLUID_SNAPPY, HEADER, HEADER_BYTES, MAGIC, PEEK_BYTES, Chunk, Layout
+from lodtool.wire.blocks import MAX_RATIO, STREAM_MAGIC
+from lodtool.wire.chunks import FLUID_SNAPPY, HEADER_BYTES, MAGIC, PEEK_BYTES, Chunk, Layout
 from lodtool.wire.window import Window, thread_window
 
 Kept = tuple[Payload, "array[int]"]
-_PLAIN = Layout("fluid", "none")
-_GZIP_MAGIC = b"\x1f\x8b\x08"
-_LONGEST_DECOY = 1 << 20
 _SMALL_CHUNK = 8 << 20
 
 
@@ -53,13 +49,11 @@ class Salvager:
         self.source = source
         self.handle = handle
         self.size = source.measure()
-        self.search = index.ChunkSearch(source, handle)
-        self._whole_file = PlainPayload(_PLAIN, 0, self.size)
-        self._decoy_bytes = 0
+        self.search = Landmarks(source, handle)
 
     def step(self, at: int) -> Outcome:
         """Account for some bytes from `at` on."""
-        self._decoy_bytes = 0
+        self.search.forget_decoys()
         return self._intact(at) or self._damaged(at) or self._skip(at)
 
     def _intact(self, at: int) -> Outcome | None:
@@ -68,7 +62,7 @@ class Salvager:
             not chunk
             or chunk.stop > self.size
             or chunk.size > _SMALL_CHUNK
-            or not self._has_magic(at)
+            or not self.search.has_magic(at)
         ):
             return None
         try:
@@ -78,38 +72,9 @@ class Salvager:
             return None
         return Outcome(at, chunk.stop, 1, chunk.records, chunk.layout if chunk.records else None)
 
-    def _has_magic(self, at: int) -> bool:
-        return self.search.peek(at, len(MAGIC)) == MAGIC
-
-    def _is_boundary(self, at: int) -> bool:
-        return at == self.size or (at < self.size and self._has_magic(at))
-
-    def _readings(self, at: int) -> list[Chunk]:
-        """The header in each layout that the payload's first bytes allow, the stated one first."""
-        head = bytes(self.search.peek(at, HEADER_BYTES + len(search.FRAMED_MAGIC)))
-        if len(head) <= HEADER_BYTES:
-            return []
-        _, a, b, c, d = HEADER.unpack_from(head)
-        opening = head[HEADER_BYTES:]
-        if opening.startswith(STREAM_MAGIC):
-            layouts = [FLUID_SNAPPY]
-        elif opening == search.FRAMED_MAGIC:
-            layouts = [Layout("go", "snappy")]
-        else:
-            layouts = [_PLAIN, Layout("elasticdl", "none"), Layout("go", "none")]
-            layouts.append(Layout("elasticdl", "snappy"))
-            if opening.startswith(_GZIP_MAGIC):
-                layouts += Layout("go", "gzip"), Layout("elasticdl", "gzip")
-        if stated := self.search.header(at):
-            layouts.sort(key=lambda layout: layout != stated.layout)
-        return [
-            Chunk(at, *((c, d, a) if layout.dialect == "go" else (d, a, b)), layout, 0, 0)
-            for layout in layouts
-        ]
-
     def _damaged(self, at: int) -> Outcome | None:
         """A chunk with something wrong, or one too large to check in memory."""
-        readings = self._readings(at)
+        readings = self.search.readings(at)
         if readings and readings[0].layout == FLUID_SNAPPY:
             return self._stream(readings[0])
         fallback = None
@@ -127,8 +92,10 @@ class Salvager:
         opens_block = search.is_sound_block(self.search.peek(at + PEEK_BYTES, 1 << 16))
         if stated.layout == ("elasticdl", "none") and opens_block:
             return self._stream(stated._replace(layout=FLUID_SNAPPY))
-        has_magic = self._has_magic(at)
-        if not (stated.records and stated.size and (has_magic or self._is_boundary(stated.stop))):
+        has_magic = self.search.has_magic(at)
+        if not (
+            stated.records and stated.size and (has_magic or self.search.is_boundary(stated.stop))
+        ):
             return None
         if readings and readings[0].layout == ("go", "snappy"):
             return self._frames(readings[0])
@@ -139,9 +106,9 @@ class Salvager:
         for chunk in readings:
             if chunk.size and chunk.stop <= self.size and self.search.is_sound(chunk):
                 yield chunk
-        for chunk in readings if readings and self._has_magic(readings[0].offset) else ():
+        for chunk in readings if readings and self.search.has_magic(readings[0].offset) else ():
             if chunk.layout.codec == "none":
-                starts, payload = array("q", [0]), PlainPayload(_PLAIN, chunk.start, self.size)
+                starts, payload = array("q", [0]), PlainPayload(PLAIN, chunk.start, self.size)
                 payload.follow(self.handle, starts, min(chunk.records, 1 << 20))
                 stops = [chunk.start + starts[min(chunk.records, len(starts) - 1)]]
             else:
@@ -192,12 +159,12 @@ class Salvager:
         return outcome
 
     def _is_as_stated(self, chunk: Chunk) -> bool:
-        return self._has_magic(chunk.offset) and self.search.header(chunk.offset) == chunk
+        return self.search.has_magic(chunk.offset) and self.search.header(chunk.offset) == chunk
 
     def _stream(self, chunk: Chunk) -> Outcome:
-        trusted = chunk.size > len(STREAM_MAGIC) and self._is_boundary(chunk.stop)
+        trusted = chunk.size > len(STREAM_MAGIC) and self.search.is_boundary(chunk.stop)
         scan = StreamScan(self.source, self.handle, chunk.start + len(STREAM_MAGIC))
-        scan.run(chunk.stop if trusted else None, self._next_after_blocks)
+        scan.run(chunk.stop if trusted else None, self.search.next_after_blocks)
         found = chunk._replace(size=scan.stop - chunk.start)
         sound = not scan.gaps and self.search.is_sound(found)
         outcome = self._rejoin(scan, chunk.offset, chunk.records, sound)
@@ -239,8 +206,8 @@ class Salvager:
         """A `go` Snappy chunk, whose frames have checksums of their own."""
         stop = (
             chunk.stop
-            if self._is_boundary(chunk.stop)
-            else self._next_chunk(chunk.start, like=chunk.layout)
+            if self.search.is_boundary(chunk.stop)
+            else self.search.next_chunk(chunk.start, like=chunk.layout)
         )
         recast = search.frames_to_blocks(bytes(self.handle.read(chunk.start, stop - chunk.start)))
         source = MemorySource(recast)
@@ -256,11 +223,11 @@ class Salvager:
 
     def _unvouched(self, chunk: Chunk) -> Outcome:
         """A chunk whose checksum fails, with nothing inside to vouch for a part of it."""
-        confirmed = self._is_boundary(chunk.stop)
+        confirmed = self.search.is_boundary(chunk.stop)
         if confirmed and chunk.layout.codec == "gzip" and (outcome := self._unpack(chunk)):
             outcome.fault = outcome.fault or "the header was wrong"
             return outcome
-        stop = chunk.stop if confirmed else self._next_chunk(chunk.start, like=chunk.layout)
+        stop = chunk.stop if confirmed else self.search.next_chunk(chunk.start, like=chunk.layout)
         cut = stop == self.size < chunk.stop
         outcome = Outcome(chunk.offset, stop, 1, chunk.records, lost=[(chunk.start, stop)])
         outcome.fault = "the file is cut short" if cut else "the chunk's checksum fails"
@@ -288,137 +255,34 @@ class Salvager:
             resume = starts[sound or 1]
         return runs
 
-    def _candidates(self, start: int) -> Iterator[int]:
-        """Offsets that hold a header, or that would if its magic were not damaged."""
-        for at in index.find_all(self.source, self.handle, (MAGIC, STREAM_MAGIC), start):
-            if not self._has_magic(at):
-                if at - HEADER_BYTES >= start and not self._has_magic(at - HEADER_BYTES):
-                    yield at - HEADER_BYTES
-            elif self.search.is_chunk(at) or self.search.peek(at + HEADER_BYTES, 7) == STREAM_MAGIC:
-                yield at
-
-    def _next_chunk(
-        self, start: int, longest: int = _LONGEST_DECOY, like: Layout | None = None
-    ) -> int:
-        """The first chunk after damage that is no *decoy*: a chunk that a record holds as data.
-
-        Chunks that chain for the `longest` bytes are real, unless a record is seen to hold them.
-        """
-        resume, scan = start, StreamScan(self.source, self.handle, start)
-        for at in self._candidates(start):
-            if at < resume:
-                continue
-            size, end = self._chain_end(at, at + 1) - at, self._chain_end(at, at + longest)
-            # A record that was cut short seems to cover what was appended, but ends amid a chunk.
-            covered = self._covering_record(
-                resume if longest > FULL_BLOCK else max(resume, at - longest), at
-            )
-            if covered and min(self._chain_end(at, covered), self.size) <= covered:
-                resume = covered
-            elif at - start <= HEADER_BYTES or longest <= size <= self.size - at:
-                return at
-            elif scan.is_inside_block(at, next(self._candidates(at + size), self.size)):
-                resume = at + 1
-            elif size <= 4 * self._decoy_bytes:
-                # Where some records hold chunks, one more of their size is not above suspicion.
-                resume = at + max(size, 1)
-                continue
-            elif end >= at + longest or (self._follows_on(end) and self._is_kin(at, end, like)):
-                return at
-            else:
-                resume = max(end, at + 1)
-            self._decoy_bytes = max(self._decoy_bytes, min(size, FULL_BLOCK))
-        return self.size
-
-    def _is_kin(self, at: int, end: int, like: Layout | None) -> bool:
-        """Amid junk, a chunk of another layout than the damaged one is most likely its data."""
-        found = self.search.header(at)
-        return not like or self._is_boundary(end) or (found is not None and found.layout == like)
-
-    def _next_after_blocks(self, start: int) -> int:
-        """A chunk that is data in a stream is broken by the end of its block."""
-        return self._next_chunk(start, FULL_BLOCK)
-
-    def _chain_end(self, start: int, enough: int) -> int:
-        """Where the chunks from `start` on end, or the first of them that reaches `enough`."""
-        end = start
-        while end < enough and (end == start or self._has_magic(end)):
-            if not (chunk := self.search.header(end)):
-                break
-            end = chunk.stop
-        return end
-
-    def _covering_record(self, start: int, at: int) -> int | None:
-        """The end of a record that starts in `start:at` and holds byte `at`."""
-        file = self._whole_file
-        while (found := next(rejoin.openings(self.handle, file, start, at), None)) is not None:
-            starts = array("q", [found])
-            while starts[-1] <= at and len(starts) < 1 << 20:
-                before = len(starts)
-                file.follow(self.handle, starts, before)
-                if (
-                    len(starts) == before
-                    or starts[before] - starts[before - 1] < search.SMALLEST_RECORD
-                ):
-                    break
-            last = bisect_right(starts, at) - 1
-            if last + 1 < len(starts) and rejoin.judge(self.handle, file, starts[last]) is not None:
-                return starts[last + 1]
-            start = max(
-                starts[rejoin.count_sound(self.handle, file, starts[: last + 1])], found + 1
-            )
-        return None
-
-    def _ends_record(self, at: int) -> bool:
-        return self._is_boundary(at) or bool(rejoin.judge(self.handle, self._whole_file, at))
-
-    def _follows_on(self, end: int) -> bool:
-        """Whether chunks that end here are followed by a chunk, or by nothing that is data."""
-        if end >= self.size or any(c.layout == FLUID_SNAPPY for c in self._readings(end)):
-            return True
-        stated = self.search.header(end)
-        if stated and stated.records and self._is_boundary(stated.stop):
-            return True
-        return not self._holds_data(end, next(self._candidates(end), self.size))
-
-    def _holds_data(self, start: int, stop: int) -> bool:
-        """Whether there is a tensor or a sound block."""
-        scan = StreamScan(self.source, self.handle, start)
-        found = next(rejoin.openings(self.handle, self._whole_file, start, stop), None)
-        return found is not None or next(scan.sound_blocks(start, stop), None) is not None
-
-    def _first_block(self, scan: StreamScan, start: int) -> int | None:
-        """The first block of a stream whose header is lost, looking past chunks that it holds."""
-        for _ in range(64):
-            stop = next(self._candidates(start + 1), self.size)
-            first, start = scan.resync(start, stop), self._chain_end(stop, stop + MAX_STORED)
-            if first is not None or start >= stop + MAX_STORED or self._follows_on(start):
-                return first
-        return None
-
     def _skip(self, at: int) -> Outcome:
         """Bytes with no header: stray ones, or the remains of a chunk."""
         scan = StreamScan(self.source, self.handle, at)
-        first = self._first_block(scan, at)
+        first = self.search.first_block(scan, at)
         # A record's length counts no block headers, so one in a stream seems to end amid data.
-        covered = first and self._covering_record(at, first)
-        if first is not None and not (covered and self._ends_record(covered)):
+        covered = first and self.search.covering_record(at, first)
+        if first is not None and not (covered and self.search.ends_record(covered)):
             scan.resume_at(first)
-            scan.run(None, self._next_after_blocks)
+            scan.run(None, self.search.next_after_blocks)
             return self._rejoin(scan, at, None)
-        stop = self._next_chunk(at + 1)
-        for found in islice(rejoin.openings(self.handle, self._whole_file, at, stop), 1):
+        stop = self.search.next_chunk(at + 1)
+        for found in islice(rejoin.openings(self.handle, self.search.whole_file, at, stop), 1):
             # Garbage may be followed by a chunk whose magic is damaged as well.
             header = found - HEADER_BYTES
-            if header > at and not self._has_magic(header):
-                chunk = next(self._verified(self._readings(header)), None)
-                stop = header if chunk and self._follows_on(chunk.stop) else stop
+            if header > at and not self.search.has_magic(header):
+                chunk = next(self._verified(self.search.readings(header)), None)
+                stop = header if chunk and self.search.follows_on(chunk.stop) else stop
         head = bytes(self.search.peek(at, min(stop - at, 1 << 20)))
         outcome = Outcome(at, stop, 0, 0, fault="stray bytes")
         opens_chunk = stop == self.size and len(head) <= HEADER_BYTES and MAGIC.startswith(head[:4])
-        compressed = search.holds_frames(head) or _GZIP_MAGIC in head[: HEADER_BYTES + 3]
-        if opens_chunk or compressed or head.startswith(MAGIC[:3]) or self._holds_data(at, stop):
+        compressed = search.holds_frames(head) or GZIP_MAGIC in head[: HEADER_BYTES + 3]
+        if (
+            opens_chunk
+            or compressed
+            or head.startswith(MAGIC[:3])
+            or self.search.holds_data(at, stop)
+        ):
             outcome.records, outcome.lost = None, [(at, stop)]
             outcome.fault = "the file is cut short" if opens_chunk else "data with no usable header"
-            outcome.unverified = self._loose_records(PlainPayload(_PLAIN, at, stop))
+            outcome.unverified = self._loose_records(PlainPayload(PLAIN, at, stop))
         return outcome

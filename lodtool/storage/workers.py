@@ -26,8 +26,6 @@ def usable_cores() -> int:
 
 class Workers:
     is_local = True
-    # Spawned workers would each import NumPy, and run the caller's script again.
-    may_fork = sys.platform == "linux"
     task_bytes = 1 << 19
     """Spans are put together until a task has this many stored bytes."""
 
@@ -35,6 +33,8 @@ class Workers:
         if jobs is not None and jobs < 1:
             raise UsageError(f"jobs must be at least 1, not {jobs}")
         self.jobs = jobs or usable_cores()
+        # Spawned workers would each import NumPy, and run the caller's script again.
+        self.may_fork = sys.platform == "linux" and not os.environ.get("LODTOOL_NO_FORK")
 
     def map(
         self, function: Callable[[Task], Result], tasks: Iterable[Task], threads: bool = False
