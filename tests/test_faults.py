@@ -14,6 +14,7 @@ from pathlib import Path
 import pytest
 
 import lodtool
+from lodtool.storage.workers import Workers
 
 from . import reference
 from .servers import wait_until
@@ -22,6 +23,7 @@ from .support import COMMAND, CORPUS, run, sentences
 SENTENCES = CORPUS / "valid/sentences.recordio"
 CHUNK = reference.chunk([reference.record(*record) for record in sentences(200, longest=400)])
 linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+FORKS = Workers().may_fork
 
 
 @pytest.fixture
@@ -64,7 +66,7 @@ def _default_signals():
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM, signal.SIGHUP, signal.SIGKILL])
 def test_signals(number, old, tmp_path):
     with start_midway("scan", "-o", old, folder=tmp_path) as process:
-        workers = wait_until(lambda: children(process))
+        workers = wait_until(lambda: children(process)) if FORKS else []
         # Ctrl-C reaches the whole group.
         (os.killpg if number == signal.SIGINT else os.kill)(process.pid, number)
         process.wait(30)
@@ -77,7 +79,7 @@ def test_signals(number, old, tmp_path):
         assert (process.returncode, names(tmp_path)) == (128 + number, ["old"])
 
 
-@linux
+@pytest.mark.skipif(not FORKS, reason="the workers are threads")
 def test_a_worker_that_dies(old, tmp_path):
     with start_midway("scan", "-o", old, folder=tmp_path) as process:
         os.kill(int(wait_until(lambda: children(process))[0]), signal.SIGKILL)

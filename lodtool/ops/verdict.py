@@ -11,8 +11,8 @@ from lodtool.model.schema import Schema
 from lodtool.wire.records import Records
 from lodtool.wire.tensors import parse_record
 
-# Up to this many records, and bytes of headers and LoDs, the plain parser is faster than NumPy.
-_FEW_RECORDS = 128
+# Up to this many tensors, and bytes of headers and LoDs, the plain parser is cheaper than NumPy.
+_FEW_TENSORS = 256
 _FEW_BYTES = 1 << 16
 
 
@@ -28,9 +28,10 @@ class Verdict:
 
 def vouch(batch: Batch, absolute: bool) -> Verdict | None:
     """The verdict on records that are quickly seen to be valid and of one schema, or None."""
-    if not isinstance(batch, RecordBatch):
+    if not isinstance(batch, RecordBatch) or not len(batch):
         return None
-    if len(batch) <= _FEW_RECORDS:
+    fields = int.from_bytes(batch.data[0][:4], "little")
+    if len(batch) * max(fields, 1) <= _FEW_TENSORS:
         schema = _plain_schema(batch.data, absolute)
     else:
         from lodtool.wire.lockstep import stencilled_schema
