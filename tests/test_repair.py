@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import lodtool
-from lodtool.wire.chunks import LAYOUTS, encode_chunk
+from lodtool.wire.chunks import LAYOUTS, Layout, encode_chunk
 from lodtool.wire.records import Records
 
 from . import reference
@@ -180,6 +180,26 @@ def test_a_lost_header_and_a_cut_file_with_more_appended(repair):
     assert kept == first[max(touching(first, 0, 32768)) + 1 :] + second and report.saved == "some"
     report, kept = repair(one[: block_offsets(one)[2] + 50] + other + one)
     assert kept == first[: min(touching(first, 65536, 65537))] + second + first
+
+
+@pytest.mark.parametrize("layout", [("go", "gzip"), ("elasticdl", "snappy")], ids=str)
+@pytest.mark.parametrize("hit", [0, 1, 2])
+def test_a_compressed_chunk_with_no_header_left_is_a_loss(layout, hit, repair):
+    records = [blob(RNG.bytes(200)) for _ in range(3)]
+    parts = [encode_chunk(Records.join([record]), Layout(*layout)) for record in records]
+    assert repair(b"".join(part + bytes(100) for part in parts))[0].saved == "all"
+    parts[hit][:70] = bytes(70)
+    report, kept = repair(b"".join(parts))
+    assert (report.saved, kept) == ("some", records[:hit] + records[hit + 1 :])
+
+
+def test_the_tail_of_a_lost_record_that_was_the_longest_is_no_record(repair):
+    tail = reference.framed([blob(b"decoy")])
+    records = [blob(RNG.bytes(size) + tail) for size in [9000] * 3 + [18_000] + [9000] * 12]
+    data = bytearray(reference.chunk(records))
+    data[27:5000] = bytes(4973)
+    _, kept = repair(data)
+    assert kept and is_subsequence(kept, records)
 
 
 def test_unverified_records_get_a_file_of_their_own(repair, tmp_path):

@@ -88,7 +88,9 @@ class Landmarks(index.ChunkSearch):
             )
             if covered and min(self._chain_end(at, covered), self.size) <= covered:
                 resume = covered
-            elif at - start <= HEADER_BYTES or longest <= size <= self.size - at:
+            elif longest <= size <= self.size - at or (
+                at - start <= HEADER_BYTES and (longest > FULL_BLOCK or self.follows_on(end))
+            ):
                 return at
             elif scan.is_inside_block(at, next(self._candidates(at + size), self.size)):
                 resume = at + 1

@@ -97,15 +97,8 @@ def count_sound(handle: Handle, payload: Payload, starts: "array[int]") -> int:
     count = 0
     for part in batches(starts[:-1] if payload.reach(handle, starts[-1]) < starts[-1] else starts):
         short = np.flatnonzero(np.diff(part) < U32.size + SMALLEST_RECORD)
-        own = int(
-            min(
-                [
-                    len(part) - 1,
-                    *short[:1],
-                    *parse_records(payload.records(handle, part)).broken[:1],
-                ]
-            )
-        )
+        broken = parse_records(payload.records(handle, part)).broken
+        own = int(min([len(part) - 1, *short[:1], *broken[:1]]))
         count += own
         if own < len(part) - 1:
             break
@@ -208,9 +201,18 @@ class Rejoiner:
                 return None
         return None
 
+    def _ends_in_record(self, stretch: Stretch, record: int, last: TensorLayout) -> bool:
+        stop = stretch.starts[record + 1]
+        start = stop - min(last.desc.nbytes, _SEARCH_BYTES)
+        return any(
+            judge(self.handle, stretch.payload, at)
+            for at in openings(self.handle, stretch.payload, start, stop)
+        )
+
     def _doubt_tails(self, searched: list[Stretch]) -> None:
         """Withdraw the first records for as long as they could be a lost record's last tensor."""
         longest = last_tensor = 0
+        nests = False
         schemas = set()
         for stretch in (stretch for stretch in self.stretches if stretch.count):
             # The longest record shows best how much a last tensor can hold.
@@ -220,6 +222,10 @@ class Rejoiner:
                     longest = max(longest, int(sizes[record]))
                     last_tensor = max(last_tensor, layouts[-1].desc.nbytes)
                     schemas.add(tuple(layout.type for layout in layouts))
+                    nests = nests or self._ends_in_record(stretch, record, layouts[-1])
+        if nests:
+            # Where records do end in others, allow for a lost one far larger than any that is seen.
+            longest, last_tensor = 4 * longest, 4 * last_tensor
         for stretch in searched:
             count = 0
             for start, stop in pairwise(stretch.starts):

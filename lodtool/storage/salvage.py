@@ -20,6 +20,7 @@ from lodtool.wire.chunks import FLUID_SNAPPY, HEADER_BYTES, MAGIC, PEEK_BYTES, C
 from lodtool.wire.window import Window, thread_window
 
 Kept = tuple[Payload, "array[int]"]
+_OPAQUE = Layout("go", "gzip"), Layout("elasticdl", "gzip"), Layout("elasticdl", "snappy")
 _SMALL_CHUNK = 8 << 20
 
 
@@ -275,14 +276,27 @@ class Salvager:
         head = bytes(self.search.peek(at, min(stop - at, 1 << 20)))
         outcome = Outcome(at, stop, 0, 0, fault="stray bytes")
         opens_chunk = stop == self.size and len(head) <= HEADER_BYTES and MAGIC.startswith(head[:4])
-        compressed = search.holds_frames(head) or GZIP_MAGIC in head[: HEADER_BYTES + 3]
-        if (
-            opens_chunk
-            or compressed
-            or head.startswith(MAGIC[:3])
-            or self.search.holds_data(at, stop)
-        ):
+        if opens_chunk or self._may_be_remains(at, stop, head):
             outcome.records, outcome.lost = None, [(at, stop)]
             outcome.fault = "the file is cut short" if opens_chunk else "data with no usable header"
             outcome.unverified = self._loose_records(PlainPayload(PLAIN, at, stop))
         return outcome
+
+    def _may_be_remains(self, start: int, stop: int, head: bytes) -> bool:
+        """Whether these bytes, which open with `head`, may be what is left of a chunk."""
+        # Zeros alone are padding, but not after the first bytes of a magic.
+        filled = head.rstrip(b"\0")
+        if head.startswith(MAGIC[:3]) or (filled and MAGIC.startswith(filled)):
+            return True
+        if search.holds_frames(head) or GZIP_MAGIC in head[: HEADER_BYTES + 3]:
+            return True
+        # Nothing tells the middle of these streams from noise, so among them noise is suspect.
+        nearby = (self.search.header(at) for at in (0, stop) if self.search.has_magic(at))
+        opaque = any(chunk and chunk.layout in _OPAQUE for chunk in nearby)
+        if (
+            opaque
+            and stop - start > HEADER_BYTES
+            and (filled or any(self.search.peek(stop - 8, 8)))
+        ):
+            return True
+        return self.search.holds_data(start, stop)
