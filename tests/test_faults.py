@@ -234,3 +234,18 @@ def test_names_stay_text(command, tmp_path):
     path = shutil.copyfile(SENTENCES, tmp_path / "\x1b[31m[bold]a")
     printed = run(command, path, "--names", "\x1b[2J[red]x,:smile:").out
     assert "\x1b" not in printed and ("[bold]a" in printed or "[red]x" in printed)
+
+
+@pytest.mark.parametrize(
+    ("command", "name"), [("merge", "a.parquet"), ("shuffle", "a.jsonl"), ("scan", "a.recordio")]
+)
+def test_an_output_is_not_named_as_another_format(command, name, tmp_path):
+    path = CORPUS / "valid/deep.recordio"
+    assert "`lodtool convert`" in run(command, path, "-o", tmp_path / name, code=2).err
+    assert not names(tmp_path)
+
+
+def test_errors_say_what_to_try():
+    assert "`lodtool repair`" in run("scan", CORPUS / "damaged/flipped_bit.recordio", code=1).err
+    assert "repair" not in run("scan", CORPUS / "foreign/mxnet.rec", code=1).err
+    assert "Did you mean 'validate'?" in run("validat", code=2).err

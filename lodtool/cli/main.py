@@ -111,7 +111,13 @@ def main(arguments: list[str]) -> int:
 
             traceback.print_exc()
         terminal.error(_explain(error))
-        return 1 if isinstance(error, DataError) else 2
+        if not isinstance(error, DataError):
+            return 2
+        # Past byte 0, even stray bytes are those of a RecordIO file.
+        in_recordio = error.location.chunk is not None or error.location.offset
+        if in_recordio and error.rule in terminal.REPAIRABLE and error.location.path != "<stdin>":
+            terminal.note(terminal.REPAIR_ADVICE)
+        return 1
 
 
 def _explain(error: Exception) -> str:

@@ -14,6 +14,9 @@ if TYPE_CHECKING:
     from rich.progress import Progress
     from rich.table import Table
 
+REPAIRABLE = {"magic", "truncated", "checksum", "compression", "framing"}
+REPAIR_ADVICE = "`lodtool repair` saves every record that a checksum vouches for"
+
 debugging = False
 
 

@@ -19,7 +19,6 @@ _DEPTHS = {
     "container": ", checked as a container and not as tensors",
     "checksums": ", chunk checksums only",
 }
-_REPAIRABLE = {"magic", "truncated", "checksum", "compression", "framing"}
 
 
 @click.command("validate")
@@ -73,8 +72,8 @@ def _show(report: Report) -> None:
     totals = ", ".join(f"{count:,} {rule}" for rule, count in report.totals.items())
     if report.totals.total() > len(report.findings):
         terminal.say(f"in all: {totals}")
-    if report.records and _REPAIRABLE & report.totals.keys():
-        terminal.say("`lodtool repair` saves every record that a checksum vouches for")
+    if report.records and terminal.REPAIRABLE & report.totals.keys():
+        terminal.say(terminal.REPAIR_ADVICE)
 
 
 def show_findings(findings: list[Finding]) -> None:

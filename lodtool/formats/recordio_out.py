@@ -7,14 +7,15 @@ from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
 from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Reader
 from lodtool.formats.recordio import RecordIOReader
-from lodtool.formats.sink import Sink
+from lodtool.formats.sink import Sink, require_fitting_name
 from lodtool.storage.outputs import Guard, Output
 from lodtool.storage.stored import Stored
-from lodtool.wire.chunks import MAGIC, Chunk, Layout, chunk_cuts, encode_chunk
+from lodtool.wire.chunks import UNFINISHED, Chunk, Layout, chunk_cuts, encode_chunk
 from lodtool.wire.records import Records
 
 
 def open_recordio(guard: Guard, path: Path, force: bool) -> Output:
+    require_fitting_name(path, "recordio")
     return guard.open(path, force, unfinished=RecordIOSink.unfinished)
 
 
@@ -34,7 +35,7 @@ def encode_batch(layout: Layout, batch: Batch) -> list[Stored]:
 
 class RecordIOSink(Sink[list[Stored]]):
     options = ("dialect", "compression")
-    unfinished = MAGIC + b"fail"
+    unfinished = UNFINISHED
     bulky = True
 
     def job(self) -> Callable[[Batch], list[Stored]]:

@@ -1,5 +1,6 @@
 """What a format must offer in order to be written by `convert`, and which formats do."""
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -7,10 +8,12 @@ from importlib import import_module
 from typing import Generic, NamedTuple, TypeVar
 
 from lodtool import extras
+from lodtool.errors import UsageError
 from lodtool.formats.batch import Batch
-from lodtool.formats.inputs import Inputs
+from lodtool.formats.inputs import Inputs, Path
 from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.storage.outputs import Output
+from lodtool.storage.paths import redact
 
 T = TypeVar("T")
 
@@ -78,3 +81,15 @@ TARGETS = {
     "pdparams": Target((".pdparams",), "params_out", "StateDictSink"),
     "varmsg": Target((".varmsg",), "varmsg", "MessageSink", "models"),
 }
+
+
+def format_by_name(path: Path) -> str | None:
+    suffix = os.path.splitext(redact(os.fspath(path)))[1].lower()
+    return next((name for name, target in TARGETS.items() if suffix in target.suffixes), None)
+
+
+def require_fitting_name(path: Path, format: str) -> None:
+    """For a command that writes only one format: its output must not pass for another."""
+    if (named := format_by_name(path)) not in (None, format):
+        way_out = f"`lodtool convert` makes {named} of it, from a file or a pipe"
+        raise UsageError(f"{redact(os.fspath(path))}: this writes {format}, not {named}; {way_out}")

@@ -11,14 +11,13 @@ from lodtool.device.places import open_place
 from lodtool.errors import LodError, UsageError, plural
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import Done, Reader
-from lodtool.formats.sink import TARGETS, SinkOptions
+from lodtool.formats.sink import TARGETS, SinkOptions, format_by_name
 from lodtool.model import casts
 from lodtool.model.dtypes import DType
 from lodtool.ops.merge import Copied
 from lodtool.ops.transform import Transform
 from lodtool.storage import paths as names
 from lodtool.storage.outputs import is_temporary_of
-from lodtool.storage.paths import redact
 from lodtool.storage.shards import make_folder
 from lodtool.storage.sources import STDIN
 
@@ -74,8 +73,7 @@ class _Recipe:
 
 
 def choose_format(output: str, to: str | None) -> str:
-    suffix = os.path.splitext(redact(output))[1].lower()
-    to = to or next((name for name, target in TARGETS.items() if suffix in target.suffixes), None)
+    to = to or format_by_name(output)
     if to not in TARGETS:
         raise UsageError(f"say which format to write with --to: {', '.join(TARGETS)}")
     return to

@@ -8,6 +8,7 @@ import orjson
 from lodtool.formats import json_text
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.jsonl_out import JsonLinesSink, ToLines, texts
+from lodtool.formats.sink import require_fitting_name
 
 
 def _texts(inputs: Inputs, job: ToLines, records: slice | None) -> Iterator[bytes]:
@@ -48,6 +49,7 @@ def scan_to(
     **settings: Unpack[Settings],
 ) -> None:
     """Write the lines to `output`."""
+    require_fitting_name(output, "jsonl")
     job = ToLines(nested, samples, raw)
     with (
         Inputs(paths, fields=fields, **settings) as inputs,

@@ -78,6 +78,10 @@ def _stray_bytes(source: Source, start: int, stop: int) -> Finding:
     head = source.peek(start, min(stop - start, 256))
     where, size = Location(source.name, offset=start), plural(stop - start, "byte")
     last = source.reach(stop + 1) == stop
+    if last and head == chunks.UNFINISHED:
+        return Finding(
+            "truncated", "the data is unfinished: the command that wrote it failed", where
+        )
     if last and len(head) < HEADER_BYTES and MAGIC.startswith(head[:4]):
         return Finding("truncated", f"the file ends {size} into a chunk's header", where)
     if not start and (name := foreign.name_file(head)):

@@ -17,6 +17,8 @@ from lodtool.wire.records import Records, frame_exactly
 from lodtool.wire.window import Window
 
 MAGIC = b"\x04\x03\x02\x01"
+# Ends a pipe after a failure, so that its reader fails too.
+UNFINISHED = MAGIC + b"fail"
 HEADER = struct.Struct("<4s4I")
 HEADER_BYTES = HEADER.size
 # Telling the dialects apart takes the first bytes of the payload too.
