@@ -1,6 +1,8 @@
 """Whole commands on local files."""
 
+import os
 import shutil
+from contextlib import contextmanager
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -31,14 +33,19 @@ class Data:
         return made.rename(self.folder / f"kept{made.suffix}")
 
 
-def time_compress(meter, data, path, *options):
+@contextmanager
+def compressing(meter, data, path):
+    """The command that compresses an uncompressed copy."""
     plain = data.folder / "plain.recordio"
     with lodtool.open(path) as dataset:
         datasets.write(plain, dataset.raw(), layout=datasets.Layout("fluid", "none"))
-    command = ("merge", plain, "--compression", "snappy", "-o", meter.scratch / "a")
-    costs = [meter.lodtool(*command, *more) for more in options or [()]]
+    yield "merge", plain, "--compression", "snappy", "-o", meter.scratch / "a"
     plain.unlink()
-    return costs
+
+
+def time_compress(meter, data, path):
+    with compressing(meter, data, path) as command:
+        return meter.lodtool(*command)
 
 
 def startup(meter, data):
@@ -55,16 +62,65 @@ def startup(meter, data):
 
 
 def core(meter, data):
-    header(
-        "", "baseline", "`validate`", "`--quick`", "`merge`", "`split`", "compress", "2 jobs / 1"
-    )
+    header("", "baseline", "`validate`", "`--quick`", "`merge`", "`split`", "compress")
     for name, path in data.each():
-        checks = [meter.lodtool("validate", path, *more) for more in ((), ("--quick",), ("-j", 1))]
+        checks = [meter.lodtool("validate", path, *more) for more in ((), ("--quick",))]
         merge = meter.lodtool("merge", path, "-o", meter.scratch / "a")
         split = meter.lodtool("split", path, "--parts", 7, "-o", meter.scratch)
-        two, one = time_compress(meter, data, path, (), ("-j", 1))
-        gains = f"{checks[2].seconds / checks[0].seconds:.2f}, {one.seconds / two.seconds:.2f}"
-        row(name, f"{meter.floor(path):.2f} s", *checks[:2], merge, split, two, gains)
+        row(
+            name,
+            f"{meter.floor(path):.2f} s",
+            *checks,
+            merge,
+            split,
+            time_compress(meter, data, path),
+        )
+
+
+def cores(meter, data):
+    """Needs Linux, and at least 2 cores."""
+
+    def scaling(*command):
+        one, two = (meter.lodtool(*command, "-j", jobs).seconds for jobs in (1, 2))
+        serial = meter.serial_share(*command, "-j", 2)
+        return one / two, f"{serial:.0%}", f"{1 / (serial + (1 - serial) / 16):.1f}"
+
+    columns = ("serial", "16 jobs")
+    header("2 jobs / 1", "baseline", "`validate`", *columns, "compress", *columns)
+    first, second = sorted(os.sched_getaffinity(0))[:2]
+    for name, path in data.each():
+        pinned = (("taskset", "-c", on) for on in (first, f"{first},{second}"))
+        one, two = (meter.floor(path, *prefix) for prefix in pinned)
+        with compressing(meter, data, path) as command:
+            row(name, one / two, *scaling("validate", path), *scaling(*command))
+
+
+def every(meter, data):
+    """Each command on each shape, to show what falls off a cliff. A dash is a refusal."""
+    out = ("-o", meter.scratch / "a")
+    commands = {
+        "`validate`": ("validate",),
+        "`stats`": ("stats",),
+        "`scan`": ("scan",),
+        "`--samples`": ("scan", "--samples"),
+        "`rebatch`": ("rebatch", "--batch-size", 7, *out),
+        "`shuffle`": ("shuffle", "--seed", 1, *out),
+        "`split --size`": ("split", "--size", "5MB", *out),
+        "`--ratio`": ("split", "--ratio", "a=8,b=2", *out),
+        "`repair`": ("repair", *out),
+        "to Parquet": ("convert", "--to", "parquet", "--rows", "records", *out),
+        "to `.npz`": ("convert", "--to", "npz", *out),
+    }
+    header("s", *commands, "`write`", "`diff`")
+    for name, path in data.each([*datasets.USUAL, *datasets.ODD], data.mib // 8):
+        costs = [meter.lodtool(*command, path, codes=(0, 1)) for command in commands.values()]
+        meter.lodtool("scan", path, *out, runs=0)
+        costs.append(meter.lodtool("write", text := data.keep(out[1]), *out))
+        meter.lodtool("convert", path, "--cast", "int64:int32", "--to", "recordio", *out, runs=0)
+        text.unlink()
+        costs.append(meter.lodtool("diff", "--ignore-dtype", path, cast := data.keep(out[1])))
+        cast.unlink()
+        row(name, *("-" if cost.code else cost.seconds for cost in costs))
 
 
 def shapes(meter, data):
@@ -97,7 +153,7 @@ def reshape(meter, data):
         diff = meter.lodtool("diff", path, other)
         other.unlink()
         shuffle = meter.lodtool("shuffle", path, "--seed", 1, "--temp-dir", meter.scratch, *out)
-        bases = meter.lodtool("validate", path).seconds, time_compress(meter, data, path)[0].seconds
+        bases = meter.lodtool("validate", path).seconds, time_compress(meter, data, path).seconds
         row(name, meter.lodtool("stats", path), diff, rebatch, shuffle, *bases)
 
 
@@ -126,7 +182,7 @@ def tables(meter, data):
     header("", "to table", "/ (`validate` + pyarrow)", "back", "/ (pyarrow + compress)")
     for name, path in data.each():
         validate = meter.lodtool("validate", path).seconds
-        compress = time_compress(meter, data, path)[0].seconds
+        compress = time_compress(meter, data, path).seconds
         for suffix, (read, write) in formats.items():
             there = meter.lodtool("convert", path, "-o", meter.scratch / f"a.{suffix}")
             kept = data.keep(meter.scratch / f"a.{suffix}")
@@ -140,7 +196,7 @@ def tables(meter, data):
 
 def json(meter, data):
     header("", "JSON, MB", "`scan`", "orjson's time / that", "`write`", "orjson's time / that")
-    for name, path in data.each(mib=data.mib // 4):
+    for name, path in data.each():
         for form in ((), ("--samples",)):
             scan = meter.lodtool("scan", path, *form, "-o", meter.scratch / "a.jsonl")
             kept = data.keep(meter.scratch / "a.jsonl")
@@ -224,4 +280,18 @@ def weights(meter, data):
     path.unlink()
 
 
-SUITES = (startup, core, shapes, pipes, reshape, large, tables, json, damage, shards, weights)
+SUITES = (
+    startup,
+    core,
+    cores,
+    shapes,
+    every,
+    pipes,
+    reshape,
+    large,
+    tables,
+    json,
+    damage,
+    shards,
+    weights,
+)

@@ -18,7 +18,7 @@ def drain(iterable):
 
 def access(meter, data):
     header(
-        "µs", "iterating, a tensor", "of that, decoding", "`dataset[i]`", "`Writer.write`, a tensor"
+        "µs", "iterating, a tensor", "beyond decoding", "`dataset[i]`", "`Writer.write`, a tensor"
     )
     for name, path in data.each(mib=data.mib // 8):
         _access(meter, name, path)
@@ -34,11 +34,12 @@ def _access(meter, name, path):
         records = list(islice(dataset, 20_000))
         picks = np.random.default_rng(0).integers(len(dataset), size=2000).tolist()
         iterating = meter.call(lambda: drain(dataset)) / len(dataset) / fields
-        decoding = meter.call(lambda: drain(dataset.blocks())) / len(dataset) / fields
+        blocks = list(dataset.blocks())
+        making = meter.call(lambda: [drain(b.records()) for b in blocks]) / len(dataset) / fields
         random = meter.call(lambda: drain(map(dataset.__getitem__, picks))) / len(picks)
     writing = meter.call(write) / len(records) / fields
     path.with_name("written").unlink()
-    row(name, *(seconds * 1e6 for seconds in (iterating, decoding, random, writing)))
+    row(name, *(seconds * 1e6 for seconds in (iterating, making, random, writing)))
 
 
 def functions(meter, data):

@@ -1,5 +1,6 @@
 """Times whole processes, and samples their memory."""
 
+import os
 import shutil
 import statistics
 import subprocess
@@ -16,6 +17,7 @@ FLOOR = Path(__file__).with_name("floor.py")
 class Cost(NamedTuple):
     seconds: float
     mib: int
+    code: int
 
     def __str__(self):
         return f"{self.seconds:.2f} s, {self.mib} MiB"
@@ -38,12 +40,15 @@ class Meter:
         self.scratch = scratch
         self.runs = runs
 
+    def _empty_scratch(self):
+        shutil.rmtree(self.scratch, ignore_errors=True)
+        self.scratch.mkdir()
+
     def process(self, *command, codes=(0,), runs=None):
         """The median of the runs, after one that warms the caches and has its memory sampled."""
         times, peak = [], 0
         for run in range(1 + (self.runs if runs is None else runs)):
-            shutil.rmtree(self.scratch, ignore_errors=True)
-            self.scratch.mkdir()
+            self._empty_scratch()
             start = time.perf_counter()
             streams = {"stdout": subprocess.DEVNULL, "stderr": subprocess.PIPE}
             with subprocess.Popen(list(map(str, command)), **streams) as process:
@@ -53,13 +58,26 @@ class Meter:
                 said = process.communicate()[1]
             times.append(time.perf_counter() - start)
             assert process.returncode in codes, (command, said)
-        return Cost(statistics.median(times[1:] or times), peak >> 10)
+        return Cost(statistics.median(times[1:] or times), peak >> 10, process.returncode)
 
     def lodtool(self, *arguments, **options):
         return self.process(LODTOOL, *arguments, **options)
 
-    def floor(self, path):
-        return self.process(sys.executable, FLOOR, path).seconds
+    def serial_share(self, *arguments):
+        """The share of a command's CPU time that its first process takes, start-up included."""
+        shares = []
+        for _ in range(self.runs):
+            self._empty_scratch()
+            process = subprocess.Popen([LODTOOL, *map(str, arguments)], stdout=subprocess.DEVNULL)
+            os.waitid(os.P_PID, process.pid, os.WEXITED | os.WNOWAIT)
+            own = int(Path(f"/proc/{process.pid}/schedstat").read_text().split()[0]) / 1e9
+            _, process.returncode, usage = os.wait4(process.pid, 0)
+            assert not process.returncode, arguments
+            shares.append(own / (usage.ru_utime + usage.ru_stime))
+        return statistics.median(shares)
+
+    def floor(self, path, *prefix):
+        return self.process(*prefix, sys.executable, FLOOR, path).seconds
 
     def call(self, function, repeat=1):
         """The median seconds a call, in this process."""

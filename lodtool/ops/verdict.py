@@ -11,7 +11,7 @@ from lodtool.model.schema import Schema
 from lodtool.wire.records import Records
 from lodtool.wire.tensors import parse_record
 
-# Up to this many tensors, and bytes of headers and LoDs, the plain parser is cheaper than NumPy.
+# Up to this many tensors, and bytes of LoDs, the plain parser is cheaper than NumPy.
 _FEW_TENSORS = 256
 _FEW_BYTES = 1 << 16
 
@@ -51,15 +51,17 @@ def _plain_schema(records: Records, absolute: bool) -> Schema | None:
             layouts = parse_record(data, start + 4, stop)
         except DataError:
             return None
-        types, budget = [], budget - (stop - start)
-        for lod, (dtype, dims, nbytes), _ in layouts:
+        types = []
+        for lod, (dtype, dims, _), _ in layouts:
             types.append((dtype, len(dims), len(lod)))
-            budget += nbytes
-        if budget < 0 or types != (first := types if first is None else first):
-            return None
-        for lod, (_, dims, _), _ in layouts:
             if lod:
-                levels = [data[at : at + size].cast("q").tolist() for at, size in lod]
+                levels = []
+                for at, size in lod:
+                    if (budget := budget - size) < 0:
+                        return None
+                    levels.append(data[at : at + size].cast("q").tolist())
                 for _ in each_fault(levels, dims[0] if dims else NO_ROWS, absolute):
                     return None
+        if types != (first := types if first is None else first):
+            return None
     return tuple(layout.type for layout in layouts)

@@ -158,7 +158,8 @@ def parse_tensor(data: Sliceable, at: int, stop: int) -> TensorLayout:
             raise _fault(f"a LoD level has {size:,} bytes, which is not a multiple of 8")
         at = need(size, start, stop, "a LoD level")
         levels.append((start, size))
-    return TensorLayout(levels, *parse_data_header(data, at, stop))
+    desc, start = parse_data_header(data, at, stop)
+    return TensorLayout(levels, desc, start)
 
 
 def parse_record(data: Buffer, at: int, stop: int) -> list[TensorLayout]:
@@ -172,10 +173,11 @@ def parse_record(data: Buffer, at: int, stop: int) -> list[TensorLayout]:
     at, layouts = start, []
     for number in range(count):
         try:
-            layouts.append(parse_tensor(data, at, stop))
+            _, desc, at = layout = parse_tensor(data, at, stop)
         except DataError as error:
             raise error.at(field=f"f{number}") from None
-        at = layouts[-1].stop
+        layouts.append(layout)
+        at += desc.nbytes
     if at != stop:
         raise _fault(f"the record has {plural(stop - at, 'byte')} left after its last tensor")
     return layouts
