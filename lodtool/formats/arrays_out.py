@@ -14,7 +14,7 @@ from typing import IO, NamedTuple
 
 from lodtool.errors import DataError, Location
 from lodtool.formats.batch import Batch, fields_change
-from lodtool.formats.reader import SMALL_SPAN, Done
+from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.variables import INT64, pieces
 from lodtool.formats.weights import Note, flatten, gather, keyed
@@ -145,7 +145,6 @@ def _spool_dataset(results: Iterable[Done[list[Block]]], spool: _Spool) -> list[
 class ArraysSink(Sink[list[Block]]):
     options = ("keys",)
     bulky = True
-    span = 2 * SMALL_SPAN
 
     @abstractmethod
     def write_arrays(self, arrays: list[Outgoing], out: Output) -> None: ...

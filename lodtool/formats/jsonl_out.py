@@ -7,7 +7,7 @@ from lodtool.errors import UsageError
 from lodtool.formats import json_text
 from lodtool.formats.batch import Batch
 from lodtool.formats.inputs import Inputs
-from lodtool.formats.reader import Done
+from lodtool.formats.reader import SMALL_SPAN, Done
 from lodtool.formats.sink import Sink
 from lodtool.formats.weights import tell_notes
 from lodtool.model.column import Block
@@ -76,6 +76,7 @@ class JsonLinesSink(Sink[Iterable[bytes]]):
     options = ("rows",)
     text = True
     unfinished = json_text.UNFINISHED
+    span = SMALL_SPAN
 
     def job(self) -> ToLines:
         return ToLines(samples=self.chosen.rows == "samples", pairs=self.chosen.rows is None)

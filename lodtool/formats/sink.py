@@ -40,7 +40,7 @@ class Sink(ABC, Generic[T]):
     """What to end a pipe with after a failure, so that its reader fails too."""
     bulky = False
     """Whether the job does little but hand the data on, so that `Inputs.hand_over` suits it."""
-    span = SMALL_SPAN
+    span = 2 * SMALL_SPAN
 
     def __init__(self, inputs: Inputs, chosen: SinkOptions) -> None:
         self.inputs = inputs

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass
+from itertools import groupby
 from typing import Unpack
 
 from lodtool.errors import DataError, Location, UsageError
@@ -73,8 +74,11 @@ def _holds_tables(inputs: Inputs) -> bool:
 
 
 def _read_heads(readers: list[Reader]) -> list[tuple[str, dict[str, FieldType] | None]]:
+    """The fields of each input's first record, where they differ from those of the one before."""
     heads = ((reader.source.name, reader.head()) for reader in readers)
-    return [(path, batch.first_schema()) for path, batch in heads if batch is not None]
+    found = ((path, batch.first_schema()) for path, batch in heads if batch is not None)
+    alike = groupby(found, lambda head: head[1] and list(head[1].items()))
+    return [next(same) for _, same in alike]
 
 
 def _first_schemas(inputs: Inputs) -> Iterator[tuple[str, dict[str, FieldType] | None]]:
