@@ -167,3 +167,9 @@ def test_a_failed_npz_in_a_pipe_is_not_whole(tmp_path):
     run(
         "validate", "-", stdin=run("convert", tmp_path / "a.npz", *arguments, code=1).stdout, code=1
     )
+
+
+def test_a_dataset_in_arrays_is_no_model(tmp_path):
+    path = CORPUS / "valid/sentences.recordio"
+    lodtool.convert(path, tmp_path / "a.npz")
+    assert lodtool.stats(tmp_path / "a.npz").headline() == lodtool.stats(path).headline()

@@ -30,7 +30,7 @@ _STOPPERS = {signal.SIGINT, signal.SIGTERM, signal.SIGHUP}
 _TASKS_A_WORKER = 2
 # Each of those has a slot of shared memory for its result, since a pipe costs several times a plain
 # copy. Only the pages that get used take memory. A larger result takes the pipe.
-_SLOT_BYTES = 64 << 20
+_SLOT_BYTES = 32 << 20
 
 
 def _pipe() -> tuple[FileIO, FileIO]:
