@@ -13,6 +13,7 @@ import select
 import signal
 import struct
 import threading
+import time
 from collections import deque
 from collections.abc import Callable, Generator, Iterator
 from contextlib import suppress
@@ -31,6 +32,8 @@ _TASKS_A_WORKER = 2
 # Each of those has a slot of shared memory for its result, since a pipe costs several times a plain
 # copy. Only the pages that get used take memory. A larger result takes the pipe.
 _SLOT_BYTES = 32 << 20
+# A signal that comes just before a worker blocks does not wake it, so it is sent again.
+_REPEAT_SECONDS = 0.05
 
 
 def _pipe() -> tuple[FileIO, FileIO]:
@@ -79,7 +82,9 @@ def _serve(tasks: FileIO, results: FileIO, slots: Iterator[mmap.mmap]) -> NoRetu
             while True:
                 inbox.put(_receive(tasks))
         # The parent has gone.
-        os.kill(os.getpid(), signal.SIGTERM)
+        while True:
+            os.kill(os.getpid(), signal.SIGTERM)
+            time.sleep(_REPEAT_SECONDS)
 
     try:
         inbox: SimpleQueue[bytearray] = SimpleQueue()
@@ -123,6 +128,15 @@ class _Worker:
             answers.close()
             signal.pthread_sigmask(signal.SIG_SETMASK, mask)
 
+    def reap(self) -> None:
+        """Wait for a worker that has been told to stop."""
+        hang_up = select.poll()
+        hang_up.register(self.results, 0)
+        with suppress(ChildProcessError, ProcessLookupError), self.tasks, self.results:
+            while not hang_up.poll(1000 * _REPEAT_SECONDS):
+                os.kill(self.pid, signal.SIGTERM)
+            os.waitpid(self.pid, 0)
+
 
 def forked_map(
     function: Callable[[Any], Any], tasks: Iterator[Any], jobs: int, depth: int
@@ -165,8 +179,7 @@ def forked_map(
         for worker in workers if os.getpid() == owner else ():
             os.kill(worker.pid, signal.SIGTERM)
         for worker in workers if os.getpid() == owner else ():
-            with suppress(ChildProcessError), worker.tasks, worker.results:
-                os.waitpid(worker.pid, 0)
+            worker.reap()
 
 
 def _or_died(transfer: Callable[..., Any], *arguments: Any) -> Any:
