@@ -155,6 +155,16 @@ def test_errors_name_line_and_field(line, field, says, write, tmp_path):
     assert [path.name for path in tmp_path.iterdir()] == ["in"]
 
 
+@pytest.mark.parametrize(
+    ("shape", "says"), [([2, 1], "does not match 1 values"), ([2**64 - 1] * 2, "negative dim")]
+)
+def test_every_lines_shape_is_checked(shape, says, tmp_path):
+    good = {"dtype": "int64", "shape": [1, 1], "lod": [], "data": [1]}
+    (tmp_path / "in.jsonl").write_text(dumps([{"t": good}, {"t": good | {"shape": shape}}]))
+    with pytest.raises(DataError, match=f"line 2, field t: .*{says}"):
+        list(lodtool.scan(tmp_path / "in.jsonl"))
+
+
 def test_bare_nan_as_python_saves_it(write):
     line = {"NaN": [1.5, float("nan"), -float("inf")]}
     assert write(json.dumps(line)) == write('{"NaN":[1.5,"NaN","-Infinity"]}')

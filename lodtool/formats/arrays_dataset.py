@@ -19,7 +19,7 @@ from lodtool.model.dtypes import DType
 from lodtool.model.tensor import LoDTensor
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import Place
-from lodtool.wire.tensors import make_desc
+from lodtool.wire.shapes import require_shapes
 
 
 @dataclass
@@ -107,13 +107,11 @@ class _StoredField:
     def _reshape(self, column: Column, records: range, shapes: _Stored, starts: _Stored) -> Column:
         dims = shapes.read(records.start, records.stop).reshape(len(records), shapes.width)
         bounds = starts.offsets(records.start, records.stop, self.values.length)
-        sizes = np.diff(bounds)
+        try:
+            require_shapes(self.dtype, dims, np.diff(bounds))
+        except DataError as error:
+            raise DataError(error.message, "tensor", Location(field=shapes.key)) from None
         heights = dims[:, 0] if shapes.width else 0
-        doubtful = (dims < 1).any(axis=1) | (dims.astype(np.float64).prod(axis=1) != sizes)
-        for at in [0, *np.flatnonzero(doubtful).tolist()]:
-            if make_desc(self.dtype, dims[at].tolist()).nbytes != sizes[at] * self.dtype.itemsize:
-                message = f"the shape {dims[at].tolist()} does not match {sizes[at]:,} values"
-                raise DataError(message, "tensor", Location(field=shapes.key))
         if np.any(heights != column.heights):
             message = "the first dims differ from the numbers of rows that the offsets give"
             raise DataError(message, "tensor", Location(field=shapes.key))

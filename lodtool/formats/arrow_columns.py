@@ -17,6 +17,7 @@ from lodtool.model.dtypes import DType
 from lodtool.model.ranges import as_bytes, take_ranges, to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.tensor import LoDTensor
+from lodtool.wire.shapes import doubtful_shapes
 from lodtool.wire.tensors import make_desc
 
 _MANTISSA_BITS = {"float16": 10, "bfloat16": 7, "float8_e4m3fn": 3, "float8_e5m2": 2}
@@ -213,8 +214,7 @@ def to_records(cells: Cells, kind: Kind) -> Column:
     shapes, lods, data = map(cells.part, ("shape", "lod", "data"))
     rank, depth, sizes = int(shapes.unnest()[1]), int(lods.unnest()[1]), np.diff(data.unnest())
     dims = shapes.integers().reshape(len(sizes), rank)
-    doubtful = (dims.astype(np.float64).prod(axis=1) != sizes) | (dims <= 0).any(axis=1)
-    for row in [0, *np.flatnonzero(doubtful).tolist()]:
+    for row in doubtful_shapes(dims, sizes):
         _require_shape(cells, row, kind.dtype, dims[row].tolist(), int(sizes[row]))
     if depth > limits.MAX_LEVELS:
         raise cells.fault(0, f"{depth:,} LoD levels, but the limit is {limits.MAX_LEVELS}")

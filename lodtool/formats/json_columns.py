@@ -21,7 +21,7 @@ from lodtool.model.dtypes import DType
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.tensor import LoDTensor
-from lodtool.wire.tensors import make_desc
+from lodtool.wire.shapes import require_shapes
 
 # This many numbers are worth a conversion of their own.
 _ENOUGH_NUMBERS = 2048
@@ -182,13 +182,8 @@ class ExactField:
         alike = self._ranks.count(rank) == self._depths.count(depth) == count
         if not alike or (self._sparse and count > 1):
             raise DataError("the field's type changes")
-        dtype, sizes = self._numbers.dtype, _counts(self._sizes)
+        dtype = self._numbers.dtype
         dims = np.asfortranarray(_integers(self._dims, "shape").reshape(count, rank))
-        wanted = dims.prod(axis=1, dtype=np.float64)
-        for at in [0, *np.flatnonzero((wanted != sizes) | (sizes == 0)).tolist()]:
-            if make_desc(dtype, dims[at].tolist()).nbytes != sizes[at] * dtype.itemsize:
-                raise DataError(
-                    f"the shape {dims[at].tolist()} does not match {sizes[at]:,} values"
-                )
+        require_shapes(dtype, dims, _counts(self._sizes))
         offsets = Level(_integers(self._offsets, "lod"), to_offsets(_counts(self._level_lengths)))
         return Column(dtype, dims, offsets.dealt(depth), self._numbers.array(), self._sparse)
