@@ -3,6 +3,9 @@
 from dataclasses import dataclass, field, replace
 from typing import Any, Literal, NamedTuple, Self
 
+# The path of standard input in messages.
+STDIN = "<stdin>"
+
 
 class Location(NamedTuple):
     """A place in the data. Whatever does not apply, or is not known yet, is None."""

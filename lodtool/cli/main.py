@@ -13,7 +13,7 @@ import click
 
 from lodtool import __version__
 from lodtool.cli import terminal
-from lodtool.errors import DataError, LodError
+from lodtool.errors import STDIN, DataError, LodError
 
 COMMANDS = (
     "inspect",
@@ -115,7 +115,7 @@ def main(arguments: list[str]) -> int:
             return 2
         # Past byte 0, even stray bytes are those of a RecordIO file.
         in_recordio = error.location.chunk is not None or error.location.offset
-        if in_recordio and error.rule in terminal.REPAIRABLE and error.location.path != "<stdin>":
+        if in_recordio and error.rule in terminal.REPAIRABLE and error.location.path != STDIN:
             terminal.note(terminal.REPAIR_ADVICE)
         return 1
 

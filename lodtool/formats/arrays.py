@@ -8,10 +8,10 @@ import orjson
 
 from lodtool.errors import DataError, Location
 from lodtool.formats.reader import Span
-from lodtool.formats.variables import INT64, Load
+from lodtool.formats.variables import Load
 from lodtool.formats.weights import Note
 from lodtool.model import dtypes
-from lodtool.model.dtypes import DType
+from lodtool.model.dtypes import INT64, DType
 from lodtool.wire.tensors import make_desc
 
 T = TypeVar("T")

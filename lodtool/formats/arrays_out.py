@@ -16,12 +16,12 @@ from lodtool.errors import DataError, Location
 from lodtool.formats.batch import Batch, fields_change
 from lodtool.formats.reader import Done
 from lodtool.formats.sink import Sink
-from lodtool.formats.variables import INT64, pieces
+from lodtool.formats.variables import pieces
 from lodtool.formats.weights import Note, flatten, gather, keyed
 from lodtool.model import dtypes
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Block, Column
-from lodtool.model.dtypes import DType
+from lodtool.model.dtypes import INT64, DType
 from lodtool.model.ranges import as_bytes, to_offsets
 from lodtool.storage.outputs import Output
 from lodtool.storage.paths import blaming

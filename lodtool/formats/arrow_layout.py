@@ -108,7 +108,7 @@ def column_kind(field: pa.Field, layout: dict[str, object]) -> Kind | None:
     whole = is_whole(field.type)
     sizes, leaf = _nesting(field.type.field("data").type if whole else field.type)
     # Lists that are all empty have no type of their own.
-    dtype = dtypes.BY_NAME["int64"] if pa.types.is_null(leaf) else _NATIVE.get(leaf)
+    dtype = dtypes.INT64 if pa.types.is_null(leaf) else _NATIVE.get(leaf)
     if dtype is None:
         return None
     levels = max((depth for depth, size in enumerate(sizes, 1) if size is None), default=0)

@@ -214,11 +214,8 @@ class Inputs:
     ) -> Iterator[Done[T]]:
         """`events`, for a job that needs sound data: the first error is raised."""
         plan = self.plan() if plan is None else plan
-        for reader, event in self.events(job, plan, threads=threads, again=again):
-            if isinstance(event, Done):
-                yield event
-            else:
-                raise_error(reader, event)
+        for _, done in _results(self.events(job, plan, threads=threads, again=again)):
+            yield done
 
     def suits_threads(self, parses: bool) -> bool:
         """Whether threads are the better workers for a job whose results are as large as the data.
@@ -235,11 +232,15 @@ class Inputs:
         # A model's variables are read after the job, so they stay in this process and in the spool.
         lasting = any(reader.is_model for reader in self.readers)
         threads = lasting or self.suits_threads(parses)
-        for reader, event in self.events(job, plan, threads=threads, again=lasting):
-            if isinstance(event, Done):
-                yield reader, event
-            else:
-                raise_error(reader, event)
+        yield from _results(self.events(job, plan, threads=threads, again=lasting))
+
+
+def _results(events: Iterable[tuple[Reader, object]]) -> Iterator[tuple[Reader, Done[Any]]]:
+    for reader, event in events:
+        if isinstance(event, Done):
+            yield reader, event
+        else:
+            raise_error(reader, event)
 
 
 def raise_error(reader: Reader, event: object) -> None:

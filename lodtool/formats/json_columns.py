@@ -17,7 +17,7 @@ from lodtool.formats.json_values import FieldSpec, Seen, refuse, to_array
 from lodtool.model import dtypes
 from lodtool.model.arrays import Array, Ints
 from lodtool.model.column import Column, Sparse
-from lodtool.model.dtypes import DType
+from lodtool.model.dtypes import INT64, UINT64, DType
 from lodtool.model.ranges import to_offsets
 from lodtool.model.rules import Level
 from lodtool.model.tensor import LoDTensor
@@ -25,7 +25,6 @@ from lodtool.wire.shapes import require_shapes
 
 # This many numbers are worth a conversion of their own.
 _ENOUGH_NUMBERS = 2048
-_INT64, _UINT64 = dtypes.BY_NAME["int64"], dtypes.BY_NAME["uint64"]
 _EXACT_PARTS = itemgetter("dtype", "shape", "lod", "data")
 
 
@@ -48,12 +47,12 @@ def _unnest_exactly(lists: Sequence[Any], size: int) -> list[Any]:
 
 
 def _counts(lengths: list[int]) -> Ints:
-    return to_array(lengths, _INT64)
+    return to_array(lengths, INT64)
 
 
 def _integers(items: list[Any], key: str) -> Ints:
     try:
-        return to_array(items, _UINT64).view(np.int64)
+        return to_array(items, UINT64).view(np.int64)
     except DataError:
         raise DataError(f'"{key}" must hold integers that are not negative') from None
 
@@ -170,7 +169,7 @@ class ExactField:
             raise DataError(f"expected an object of just {keys}")
         try:
             numbers = _unnest([table["rows"]], [], [table["height"]])
-            integers = to_array(numbers, _INT64, declared=False)
+            integers = to_array(numbers, INT64, declared=False)
         except DataError:
             raise DataError('"rows" and "height" must hold integers that fit int64') from None
         self._sparse = Sparse(integers[1:], int(integers[0]))

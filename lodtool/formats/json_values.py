@@ -154,7 +154,7 @@ def _to_floats(items: list[Any], wide: Array, dtype: DType, may_round: bool) -> 
         for at in np.flatnonzero(np.abs(wide) >= 2**53).tolist():
             item = items[at]
             if type(item) is int and not -(2**63) <= item < 2**63:
-                raise _too_large(item, dtypes.BY_NAME["int64"])
+                raise _too_large(item, dtypes.INT64)
             if item != float(item):
                 raise _too_large(item, dtype)
     if dtype.itemsize == 8:

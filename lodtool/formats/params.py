@@ -8,7 +8,8 @@ from lodtool.errors import DataError, UsageError, plural
 from lodtool.formats import programs
 from lodtool.formats.batch import numbered
 from lodtool.formats.programs import Open, Program
-from lodtool.formats.variables import INT64, Model, ModelReader, Slot, Stretch, refuse_foreign
+from lodtool.formats.variables import Model, ModelReader, Slot, Stretch, refuse_foreign
+from lodtool.model.dtypes import INT64
 from lodtool.storage import paths
 from lodtool.storage.sources import Handle, Source
 from lodtool.wire import variables

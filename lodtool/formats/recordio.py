@@ -58,8 +58,8 @@ class RecordIOReader(Reader):
             return index.ChunkSearch(self.source, handle).header(0)
 
     def holds_the_gil(self, parses: bool) -> bool:
-        chunk = self._first_chunk
-        return parses and chunk is not None and chunk.size < chunk.records * _SMALL_RECORD
+        chunk = self._first_chunk if parses else None
+        return chunk is not None and chunk.size < chunk.records * _SMALL_RECORD
 
     def count(self, release: bool = False) -> int:
         if self._chunks is not None:

@@ -16,7 +16,7 @@ from lodtool.wire.records import Records
 
 def open_recordio(guard: Guard, path: Path, force: bool) -> Output:
     require_fitting_name(path, "recordio")
-    return guard.open(path, force, unfinished=RecordIOSink.unfinished)
+    return guard.open(path, force, unfinished=UNFINISHED)
 
 
 def output_layout(inputs: Inputs, dialect: str | None, compression: str | None) -> Layout:

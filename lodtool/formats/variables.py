@@ -22,7 +22,6 @@ from lodtool.storage.spans import Place
 from lodtool.wire import foreign
 from lodtool.wire.variables import Kind
 
-INT64 = dtypes.BY_NAME["int64"]
 # Small enough to stay in the processor's cache between being read and being written.
 PIECE_BYTES = 1 << 20
 # Gives a flat array in memory of its own. It is picklable, and works as long as the input is open.

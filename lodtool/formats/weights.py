@@ -7,8 +7,9 @@ from typing import Any
 from lodtool.errors import DataError, Location, UsageError, plural
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.reader import Done
-from lodtool.formats.variables import INT64, ModelReader, Slot, Stretch, one_record
+from lodtool.formats.variables import ModelReader, Slot, Stretch, one_record
 from lodtool.model.column import Block, Column
+from lodtool.model.dtypes import INT64
 
 # What an array's name, dtype and shape do not say about it. docs/models.md lists the keys.
 Note = dict[str, Any]

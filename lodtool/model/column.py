@@ -120,6 +120,13 @@ class Column:
         return [low if low == high else None for low, high in ranges]
 
     @property
+    def row(self) -> tuple[int, ...] | None:
+        """The dims but the first, if the records have rows and all of one shape."""
+        if not self.dims.size or np.count_nonzero(self.dims[:, 1:] != self.dims[0, 1:]):
+            return None
+        return tuple(self.dims[0, 1:].tolist())
+
+    @property
     def heights(self) -> Ints:
         return self.dims[:, 0] if self.dims.shape[1] else np.full(len(self), lod.NO_ROWS)
 
@@ -156,9 +163,9 @@ class Column:
     def each_tensor(self) -> Iterator[Variable]:
         """`tensors`, made one at a time: thousands at once keep the garbage collector busy."""
         dims, values = self.dims, self.values
-        if dims.size and not np.count_nonzero(dims[:, 1:] != dims[0, 1:]):
+        if (row := self.row) is not None:
             rows = to_offsets(self.heights)
-            arrays = _pieces(values.reshape(int(rows[-1]), *dims[0, 1:].tolist()), rows)
+            arrays = _pieces(values.reshape(int(rows[-1]), *row), rows)
         else:
             shaped = zip(_pieces(values, self.bounds), dims.tolist(), strict=True)
             arrays = (flat.reshape(shape) for flat, shape in shaped)

@@ -44,6 +44,7 @@ DTYPES = (
 )
 BY_ID = {dtype.id: dtype for dtype in DTYPES}
 BY_NAME = {dtype.name: dtype for dtype in DTYPES}
+INT64, UINT64 = BY_NAME["int64"], BY_NAME["uint64"]
 
 
 @cache

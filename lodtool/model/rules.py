@@ -1,7 +1,7 @@
 """CheckLoD and CheckAbsLoD on many LoDs at once.
 
-This says only which rule each LoD breaks first; `model.faults` says how. Its arrays may be
-NumPy's or CuPy's, so every new array is made like a given one, with calls that both libraries have.
+This says only which rule each LoD breaks first; `model.faults` says how. `first_faults` takes
+NumPy's arrays or CuPy's, so it makes each new one like a given one, with calls that both have.
 """
 
 from itertools import pairwise

@@ -233,7 +233,7 @@ def _plain(block: Block, other: Block) -> dict[str, Column]:
         if column.sparse and any(theirs.sparse for theirs in other.columns.values()):
             height = np.array([column.sparse.height])
             no_dims = np.empty((1, 0), np.int64)
-            columns[f"{name}.height"] = Column(dtypes.BY_NAME["int64"], no_dims, [], height)
+            columns[f"{name}.height"] = Column(dtypes.INT64, no_dims, [], height)
     return columns
 
 

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, Unpack
 
 from lodtool.device.places import open_place
-from lodtool.errors import LodError, UsageError, plural
+from lodtool.errors import STDIN, LodError, UsageError, plural
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
 from lodtool.formats.reader import Done, Reader
 from lodtool.formats.sink import TARGETS, SinkOptions, format_by_name
@@ -19,7 +19,6 @@ from lodtool.ops.transform import Transform
 from lodtool.storage import paths as names
 from lodtool.storage.outputs import is_temporary_of
 from lodtool.storage.shards import make_folder
-from lodtool.storage.sources import STDIN
 
 # Up to this size an input is one worker's task. A larger one is shared among them all.
 _SMALL_INPUT = 32 << 20

@@ -11,7 +11,7 @@ from functools import partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any, Unpack
 
-from lodtool.errors import DataError, UsageError, plural
+from lodtool.errors import STDIN, DataError, UsageError, plural
 from lodtool.formats.cutter import Cutter, cuts_inside
 from lodtool.formats.discover import SHARD_NAME
 from lodtool.formats.inputs import Inputs, Path, Paths, Settings
@@ -21,7 +21,6 @@ from lodtool.sizes import parse_size
 from lodtool.storage.outputs import Output, open_file
 from lodtool.storage.paths import join, localise
 from lodtool.storage.shards import ShardSet
-from lodtool.storage.sources import STDIN
 from lodtool.storage.stored import Stored
 from lodtool.wire.chunks import Layout
 

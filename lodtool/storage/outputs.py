@@ -9,10 +9,10 @@ from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import BinaryIO, Self
 
-from lodtool.errors import UsageError
+from lodtool.errors import STDIN, UsageError
 from lodtool.storage import paths
 from lodtool.storage.paths import blaming
-from lodtool.storage.sources import STDIN, FileSource, Source
+from lodtool.storage.sources import FileSource, Source
 
 Data = bytes | bytearray | memoryview
 

@@ -9,10 +9,11 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from isal.isal_zlib import crc32, crc32_combine
+from isal.isal_zlib import crc32_combine
 
 from lodtool.errors import DataError, Finding
 from lodtool.storage import index
+from lodtool.storage.feed import BlockFeed
 from lodtool.storage.sources import Source
 from lodtool.storage.spans import (
     WINDOW_BYTES,
@@ -20,7 +21,6 @@ from lodtool.storage.spans import (
     Place,
     fixed_batches,
     quirk_findings,
-    read_stored,
     stored_limit,
 )
 from lodtool.wire import blocks, chunks
@@ -58,60 +58,6 @@ class Seam:
     fault: DataError | None = None
     checksum: int = 0
     """Of its stored bytes."""
-
-
-class BlockFeed:
-    """Inflates a divisible chunk's blocks in order, from stored bytes that it reads as needed.
-
-    It reads ahead as far as `wanted` goes, and sums those bytes on the way.
-    """
-
-    def __init__(self, source: Source, chunk: Chunk, wanted: range = range(0)) -> None:
-        self.source = source
-        self.chunk = chunk
-        self.base = 0
-        self.stored = memoryview(b"")
-        self.quirks: set[str] = set()
-        self._unsummed = wanted
-        self._checksum = 0
-
-    def load(self, at: int, size: int = 0) -> None:
-        """Have the blocks that start in the `size` bytes from `at` on in hand."""
-        unsummed = self._unsummed
-        size = max(size, min(unsummed.stop - at, WINDOW_BYTES)) + 2 * MAX_STORED
-        self.base = at
-        self.stored = read_stored(self.source, at, min(at + size, self.chunk.stop))
-        if at <= unsummed.start:
-            fresh = self.stored[unsummed.start - at : unsummed.stop - at]
-            self._checksum, self._unsummed = crc32(fresh, self._checksum), unsummed[len(fresh) :]
-
-    def checksum(self) -> int:
-        """Of the `wanted` bytes."""
-        while self._unsummed:
-            self.load(self._unsummed.start)
-        return self._checksum
-
-    def inflate(self, at: int, stop: int, window: Window, enough: int) -> int:
-        """`blocks.inflate_blocks`, in file offsets."""
-        while at < stop and window.fill < enough:
-            end = self.base + len(self.stored)
-            # A block that starts before `safe` is all in hand.
-            safe = end if end == self.chunk.stop else end - MAX_STORED
-            if not self.base <= at < safe:
-                self.load(at, min(enough - window.fill, index.READ_BYTES))
-            elif self.chunk.layout.codec == "none":
-                wanted = min(stop - at, safe - at, enough - window.fill)
-                size = min(wanted + -wanted % BLOCK_BYTES, end - at)
-                window.append(self.stored[at - self.base : at - self.base + size])
-                at += size
-            else:
-                inside = at - self.base, min(stop, safe) - self.base
-                try:
-                    at = blocks.inflate_blocks(self.stored, *inside, window, enough, self.quirks)
-                except blocks.BlockError as error:
-                    raise blocks.block_fault(error, self.base) from None
-                at += self.base
-        return at
 
 
 @dataclass
@@ -226,11 +172,6 @@ class Part:
         return Position(at) if needed == window.fill else Position(block, needed - size)
 
 
-def _adds_up(chunk: Chunk) -> bool:
-    """Whether the chunk's checksum follows from those of its parts."""
-    return len(chunks.checksums(chunk.layout.dialect)) == 1
-
-
 class Seams:
     """Joins the parts of one chunk, in order, and judges the chunk at its end."""
 
@@ -258,7 +199,7 @@ class Seams:
             return None
         if fault and fault.rule == "framing":
             fault = framing_fault(chunk.records, self.records, overrun=True)
-        if _adds_up(chunk) and self._checksum != chunk.checksum:
+        if chunk.adds_up and self._checksum != chunk.checksum:
             fault = chunks.checksum_fault(chunk, self._checksum, fault.message if fault else "")
         elif not fault and self.records != chunk.records:
             fault = framing_fault(chunk.records, self.records, overrun=False)
@@ -273,7 +214,7 @@ def divide(
     An uncompressed one has no blocks to vouch for its records, so it is verified first. That pass
     is saved if all that is made of the records is `tentative`: dropped after a later fault.
     """
-    if chunk.layout.codec == "none" and not (tentative and _adds_up(chunk)):
+    if chunk.layout.codec == "none" and not (tentative and chunk.adds_up):
         try:
             with source.open() as handle:
                 index.verify_chunk(handle, chunk)

@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
-from lodtool.errors import UsageError
+from lodtool.errors import STDIN, UsageError
 from lodtool.storage import paths
 from lodtool.storage.paths import blaming
 
@@ -159,9 +159,6 @@ class MemorySource(Source, Handle):
 
     def read_into(self, offset: int, target: memoryview) -> None:
         target[:] = self.data[offset : offset + len(target)]
-
-
-STDIN = "<stdin>"
 
 
 def open_source(path: str, temp_dir: str | None = None) -> Source:

@@ -107,8 +107,7 @@ class SliceSums:
         self._checksum = total
         if piece.stop == chunk.stop and total != chunk.checksum:
             try:
-                # The chunk may carry its dialect's other checksum, which cannot be added up.
-                if len(chunks.checksums(chunk.layout.dialect)) == 1:
+                if chunk.adds_up:
                     raise chunks.checksum_fault(chunk, total)
                 with piece.source.open() as handle:
                     index.verify_chunk(handle, chunk)

@@ -6,7 +6,7 @@ from contextlib import suppress
 
 from lodtool.errors import DataError
 from lodtool.storage import index
-from lodtool.storage.parts import BlockFeed
+from lodtool.storage.feed import BlockFeed
 from lodtool.storage.payload import BlockPayload
 from lodtool.storage.rejoin import Gap, Stretch
 from lodtool.storage.sources import Handle, Source

@@ -82,6 +82,11 @@ class Chunk(NamedTuple):
     def stop(self) -> int:
         return self.offset + HEADER_BYTES + self.size
 
+    @property
+    def adds_up(self) -> bool:
+        """Whether its checksum can only be CRC-32, which follows from those of its pieces."""
+        return len(checksums(self.layout.dialect)) == 1
+
 
 def parse_header(data: bytes | memoryview, at: int, offset: int, number: int, first: int) -> Chunk:
     """Read the header at `data[at]`, whatever its magic. An unknown codec raises `DataError`."""

@@ -63,9 +63,8 @@ def stencil_of(column: Column) -> Stencil | None:
             return None
         if np.count_nonzero(offsets[0::2] | (offsets[1::2] ^ dims[:, 0])):
             return None
-    if np.count_nonzero(dims[:, 1:] != dims[0, 1:]):
-        return None
-    return _cut(column.dtype, tuple(dims[0, 1:].tolist()), len(column.levels))
+    row = column.row
+    return None if row is None else _cut(column.dtype, row, len(column.levels))
 
 
 @lru_cache(maxsize=1024)
