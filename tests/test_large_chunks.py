@@ -6,7 +6,7 @@ import pytest
 import lodtool
 from lodtool.formats.inputs import Inputs
 from lodtool.formats.recordio_out import RecordIOSink
-from lodtool.storage import parts, spans
+from lodtool.storage import feed, parts, spans
 from lodtool.wire.chunks import Layout, encode_chunk
 from lodtool.wire.records import Records
 
@@ -51,8 +51,8 @@ def read(path, jobs=1, records=None):
 
 @pytest.fixture(autouse=True)
 def small_windows(monkeypatch):
-    monkeypatch.setattr(spans, "WINDOW_BYTES", 50_000)
-    monkeypatch.setattr(parts, "WINDOW_BYTES", 50_000)
+    for module in (feed, parts, spans):
+        monkeypatch.setattr(module, "WINDOW_BYTES", 50_000)
 
 
 @pytest.mark.parametrize("shape", SHAPES)
