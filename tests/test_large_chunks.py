@@ -1,5 +1,7 @@
 """Chunks that several workers share, with the spans made small so that there are many seams."""
 
+from pathlib import Path
+
 import numpy as np
 import pytest
 
@@ -101,6 +103,39 @@ def test_faults(snappy, change, rule, tmp_path):
     with pytest.raises(lodtool.DataError) as caught:
         read(tmp_path / "a")
     assert (caught.value.rule, caught.value.location.chunk) == (rule, 0)
+
+
+@pytest.fixture
+def six_chunks(tmp_path, monkeypatch):
+    monkeypatch.setattr("lodtool.formats.recordio_out.SMALL_SPAN", SPAN)
+    records = [blob(size) for size in RNG.integers(5000, 20_000, 60)]
+    return reference.write(tmp_path / "a", records, per_chunk=10), records
+
+
+@pytest.mark.parametrize("ahead", [2, 4096])
+@pytest.mark.parametrize("way", [{"parts": 4}, {"records": 7}, {"size": 100_000}], ids=str)
+def test_chunks_are_cut_alike_by_any_workers(way, ahead, six_chunks, tmp_path, monkeypatch):
+    monkeypatch.setattr("lodtool.formats.dicing._AHEAD", ahead)
+    path, records = six_chunks
+    one, two = (lodtool.split([path, path], tmp_path / str(n), jobs=n, **way) for n in (1, 2))
+    assert [record for shard in two for record in reference.read(shard)] == records * 2
+    assert [Path(shard).read_bytes() for shard in one] == [Path(s).read_bytes() for s in two]
+
+
+@pytest.mark.parametrize("jobs", [1, 2])
+@pytest.mark.parametrize("damaged", [(0, 1, 4), (1, 4), (4,)], ids=str)
+def test_split_names_the_first_damaged_chunk(damaged, jobs, six_chunks, tmp_path):
+    path, _ = six_chunks
+    data = bytearray(path.read_bytes())
+    with Inputs(path) as inputs:
+        for number in damaged:
+            data[inputs.readers[0].chunks()[number].stop - 100] ^= 1
+    path.write_bytes(data)
+    # Four parts cut chunks 1 and 4.
+    with pytest.raises(lodtool.DataError) as caught:
+        lodtool.split(path, tmp_path / "parts", parts=4, jobs=jobs)
+    assert (caught.value.rule, caught.value.location.chunk) == ("checksum", damaged[0])
+    assert not (tmp_path / "parts").exists()
 
 
 def test_a_large_chunk_is_copied_cut_and_checked(tmp_path):

@@ -23,7 +23,7 @@ from lodtool.storage import index, spans, stored
 from lodtool.storage.parts import Part, Seam, Seams, divide
 from lodtool.storage.seek import Seeker
 from lodtool.storage.sources import Source
-from lodtool.storage.spans import Grain, Place, Run
+from lodtool.storage.spans import Grain, Grouped, Place, Run
 from lodtool.storage.stored import Slice, SliceSum, SliceSums, Stored, StoredRun
 from lodtool.wire.chunks import FLUID_SNAPPY, Chunk, Layout
 
@@ -116,9 +116,7 @@ class RecordIOReader(Reader):
         for item in spans.group(self.source, items, grain):
             yield from self._decoding(item, grain)
 
-    def _decoding(
-        self, item: Run | Chunk | Finding, grain: Grain, tentative: bool = False
-    ) -> Iterator[Span]:
+    def _decoding(self, item: Grouped, grain: Grain, tentative: bool = False) -> Iterator[Span]:
         pieces = divide(self.source, item, grain, tentative) if isinstance(item, Chunk) else [item]
         for piece in pieces:
             seams = self._seams
@@ -135,19 +133,22 @@ class RecordIOReader(Reader):
         self,
         size: int,
         layout: Layout | None,
-        is_cut: Callable[[Chunk], bool],
+        dice: Callable[[Iterator[Grouped]], Iterable[Grouped | list[Span]]] = iter,
         wanted: range = EVERYTHING,
         tentative: bool = False,
     ) -> Iterator[Span]:
         """Plan a copy into `layout`, or with None a check of the chunks' checksums alone.
 
-        Chunks in another layout are decoded for the job. A large chunk that `is_cut` comes out as
-        small ones, so that the caller can hold the one that it has to cut. Spans that come
+        Chunks in another layout are decoded for the job. `dice` may replace a large chunk with the
+        spans of small ones, so that the caller can hold the one that it has to cut. Spans that come
         before the `wanted` records are not read, and come out as their record count alone.
         A `tentative` copy is one that a fault takes back.
         """
         keep, grain = layout is not None, Grain.of(size)
-        for item in spans.group(self.source, self.walk(), grain):
+        for item in dice(spans.group(self.source, self.walk(), grain)):
+            if isinstance(item, list):
+                yield from item
+                continue
             if isinstance(item, Finding):
                 yield Ready([item])
                 continue
@@ -160,8 +161,6 @@ class RecordIOReader(Reader):
                 yield from self._decoding(item, grain, tentative)
             elif isinstance(item, Run):
                 yield StoredRun(item, keep)
-            elif is_cut(chunk):
-                yield from Seeker(self.source, chunk).dice()
             else:
                 yield from stored.slices(self.source, chunk, size, keep)
 

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from functools import partial
 
 from lodtool.formats.batch import Batch
+from lodtool.formats.dicing import dice_ahead
 from lodtool.formats.inputs import Inputs, Path, Plan, raise_error
 from lodtool.formats.reader import EVERYTHING, SMALL_SPAN, Done, Reader
 from lodtool.formats.recordio import RecordIOReader
@@ -72,14 +73,17 @@ def stored_stream(
         before = 0
 
         def cut(chunk: Chunk) -> bool:
-            return is_cut is not None and is_cut(before + chunk.first_record, chunk.records)
+            if is_cut is None or chunk.layout != layout:
+                return False
+            return is_cut(before + chunk.first_record, chunk.records)
 
         for number, reader in enumerate(inputs.readers):
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
                 size = 2 * SMALL_SPAN if recodes(reader) else SMALL_SPAN
-                spans = reader.copy_spans(size, layout, cut, own, tentative)
+                dice = partial(dice_ahead, inputs, reader.source, cut) if is_cut else iter
+                spans = reader.copy_spans(size, layout, dice, own, tentative)
                 yield from ((reader, span) for span in spans)
                 before += reader.stated_records
             else:

@@ -176,7 +176,7 @@ def _spans(quick: bool, skim: bool, inputs: Inputs | None, reader: Reader) -> It
     try:
         reader.prepare(inputs.workers if inputs else Workers(1))
         if quick and isinstance(reader, RecordIOReader):
-            yield from reader.copy_spans(LARGE_SPAN, None, lambda chunk: False)
+            yield from reader.copy_spans(LARGE_SPAN, None)
         else:
             yield from reader.skim() if skim else reader.spans(LARGE_SPAN)
     except DataError as error:

@@ -161,9 +161,10 @@ def stored_limit(layout: Layout, size: int) -> int:
     return {"none": 2 * size, "snappy": size, "gzip": size // 16}[layout.codec]
 
 
-def group(
-    source: Source, items: Iterable[Chunk | Finding], grain: Grain
-) -> Iterator[Run | Chunk | Finding]:
+Grouped = Run | Chunk | Finding
+
+
+def group(source: Source, items: Iterable[Chunk | Finding], grain: Grain) -> Iterator[Grouped]:
     """Gather chunks into runs of about `grain.run` stored bytes. A larger chunk comes out alone."""
     run, limit = None, 0
     for item in items:
