@@ -75,10 +75,9 @@ class _Field:
     name: str
     spool: _Spool
     dtype: DType
-    row: Ints
-    """The first record's dims but the first."""
+    row: tuple[int, ...] | None
+    """The dims but the first, as long as all the records share them."""
     rank: int
-    uniform: bool = True
     ends: dict[str, int] = field(default_factory=dict)
     """The last offset so far of each array of offsets."""
     counts: dict[str, int] = field(default_factory=dict)
@@ -91,7 +90,8 @@ class _Field:
         self.counts[part] = self.counts.get(part, 0) + len(more)
 
     def add(self, column: Column) -> None:
-        self.uniform &= bool(self.rank and (column.dims[:, 1:] == self.row).all())
+        if column.row != self.row:
+            self.row = None
         self.height += int(column.heights.sum())
         self.spool.append(f"{self.name}.values", column.values)
         self.spool.append(f"{self.name}.dims", column.dims)
@@ -103,8 +103,8 @@ class _Field:
     def arrays(self) -> Iterator[Outgoing]:
         shapes: dict[str, tuple[int, ...]] = {"values": (self.ends["starts"],)}
         shapes |= {part: (count,) for part, count in self.counts.items()}
-        if self.uniform:
-            shapes["values"] = (self.height, *self.row.tolist())
+        if self.row is not None:
+            shapes["values"] = (self.height, *self.row)
             del shapes["starts"]
         else:
             shapes["dims"] = (self.counts["records"] - 1, self.rank)
@@ -130,8 +130,7 @@ def _spool_dataset(results: Iterable[Done[list[Block]]], spool: _Spool) -> list[
         if first is None:
             first = block.types
             for name, column in block.columns.items():
-                row = column.dims[0, 1:].copy()
-                fields.append(_Field(name, spool, column.dtype, row, column.type.rank))
+                fields.append(_Field(name, spool, column.dtype, column.row, column.type.rank))
         if change := fields_change(first, block.types):
             message = f"arrays hold records of one schema, but this one has {change}"
             raise DataError(message, "schema", place.resolve(block.location(0)))

@@ -49,6 +49,13 @@ class RecordIOSink(Sink[list[Stored]]):
                 out.write(chunk.data)
 
 
+def _is_cut_as_stored(
+    is_cut: Callable[[int, int], bool], layout: Layout, before: int, chunk: Chunk
+) -> bool:
+    """A chunk in another layout is decoded in any case."""
+    return chunk.layout == layout and is_cut(before + chunk.first_record, chunk.records)
+
+
 def stored_stream(
     inputs: Inputs,
     layout: Layout,
@@ -71,18 +78,13 @@ def stored_stream(
 
     def plan() -> Plan:
         before = 0
-
-        def cut(chunk: Chunk) -> bool:
-            if is_cut is None or chunk.layout != layout:
-                return False
-            return is_cut(before + chunk.first_record, chunk.records)
-
         for number, reader in enumerate(inputs.readers):
             reader.prepare(inputs.workers)
             if isinstance(reader, RecordIOReader):
                 own = range(wanted.start - before, wanted.stop - before)
                 size = 2 * SMALL_SPAN if recodes(reader) else SMALL_SPAN
-                dice = partial(dice_ahead, inputs, reader.source, cut) if is_cut else iter
+                cut = is_cut and partial(_is_cut_as_stored, is_cut, layout, before)
+                dice = partial(dice_ahead, inputs, reader.source, cut) if cut else iter
                 spans = reader.copy_spans(size, layout, dice, own, tentative)
                 yield from ((reader, span) for span in spans)
                 before += reader.stated_records
